@@ -1,0 +1,5 @@
+import sys
+
+from llmgate.cli import main
+
+sys.exit(main())

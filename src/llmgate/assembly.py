@@ -1,0 +1,72 @@
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from llmgate import catalog
+from llmgate.chain import Chain
+from llmgate.errors import ConfigError
+from llmgate.paths import Paths
+from llmgate.plugins import Plugin
+from llmgate.settings import Settings
+
+# Only these go on to a backend, so that no credential of a host's own login can, whatever it is called.
+_FORWARDED = ("accept", "user-agent", "anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate")
+_NEVER_FORWARDED = frozenset(
+    {"authorization", "x-api-key", "api-key", "cookie", "proxy-authorization", "x-conversation-id"}
+    | {"host", "connection", "content-length", "content-encoding", "transfer-encoding", "expect", "upgrade"}
+)
+
+
+class Assembly:
+    """One configuration, ready to serve. A call keeps the assembly that it began with, across a reload."""
+
+    def __init__(self, plugins: Sequence[Plugin], settings: Settings) -> None:
+        self.plugins = plugins
+        self.shares_state = any(getattr(plugin.instance, "shares_state", False) for plugin in plugins)
+        self.chain = Chain(plugins)
+        self.settings = replace(
+            settings,
+            origins=tuple(origin.lower().rstrip("/") for origin in settings.origins),
+            hosts=() if self.chain.authenticate else tuple(host.lower() for host in settings.hosts),
+        )
+        if settings.open is False and not self.chain.authenticate:
+            raise ConfigError(
+                "no plugin authenticates, so anyone who reaches the gateway could use it. "
+                "List `auth` (`llmgate keygen` makes a key), or allow this with --open."
+            )
+        if settings.workers > 1 and not self.shares_state:
+            raise ConfigError(
+                f"each of {settings.workers} workers would count slots and limits alone, and overfill the backends. "
+                "Install llmgate-redis and list the `redis` plugin, or run one worker."
+            )
+        for origin in self.settings.origins:
+            if origin != "*" and ("://" not in origin or origin.count("/") != 2):
+                raise ConfigError(
+                    f"origins: {origin!r} must be a scheme and a host, such as 'https://chat.example.com'."
+                )
+        forwarded = [name.lower() for name in (*_FORWARDED, *settings.forward_headers)]
+        if refused := _NEVER_FORWARDED.intersection(forwarded):
+            raise ConfigError(f"forward_headers: {min(refused)!r} is never sent to a backend.")
+        self.forwarded_headers = frozenset(name.encode() for name in forwarded)
+
+        added: list[tuple[str, object]] = []
+        for step in self.chain.steps["endpoints"]:
+            routes = step.run()
+            added += [(step.plugin, route) for route in (routes if isinstance(routes, list | tuple) else [None])]
+        self.paths = Paths([*added, *(("", endpoint) for endpoint in catalog.ENDPOINTS)], settings.passthrough)
+
+        self.calls = 0
+        self._waiting_for_idle: list[asyncio.Event] = []
+
+    def call_ended(self) -> None:
+        self.calls -= 1
+        while self._waiting_for_idle and not self.calls:
+            self._waiting_for_idle.pop().set()
+
+    async def idle(self) -> None:
+        if self.calls:
+            self._waiting_for_idle.append(event := asyncio.Event())
+            await event.wait()

@@ -1,0 +1,72 @@
+"""Where each dialect says how long an answer may be."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llmgate.protocol.body import Body
+from llmgate.routes import Kind, ModelRoute
+
+# By route name. The first is the one that every server reads; llama.cpp prefers its own `n_predict` on any route.
+_FIELDS = {
+    "chat": ("max_tokens", "max_completion_tokens", "n_predict"),
+    "completions": ("max_tokens", "n_predict"),
+    "messages": ("max_tokens", "n_predict"),
+    "responses": ("max_output_tokens", "max_tokens", "n_predict"),
+    "llama.cpp": ("n_predict", "max_tokens"),
+    "invocations": ("max_tokens", "max_completion_tokens"),
+}
+_NESTED = {
+    "/api/chat": ("options", "num_predict"),
+    "/api/generate": ("options", "num_predict"),
+    "/generate": ("sampling_params", "max_new_tokens"),
+}
+
+
+def generates(route: ModelRoute) -> bool:
+    return route.path in _NESTED or (route.name in _FIELDS and route.path != "/embedding")
+
+
+def prompts(body: Body) -> int:
+    """A completion may have a list of prompts, each with answers of its own."""
+    view = body.view("prompt")
+    given = body.get("prompt") if view is not None and view[0] == ord("[") else None
+    return len(given) if given and not isinstance(given[0], int) else 1
+
+
+def max_tokens(route: ModelRoute, body: Body) -> int | None:
+    """Servers differ in which field wins, so the largest counts. Zero or less means no limit to some."""
+    stated: list[Any]
+    if route.path in _NESTED:
+        holder, name = _NESTED[route.path]
+        stated = [_table(body, holder).get(name)]
+    else:
+        stated = [value for name in _FIELDS.get(route.name, ()) if (value := body.get(name)) is not None]
+    return max(stated) if stated and all(map(_is_limit, stated)) else None
+
+
+def capped(route: ModelRoute, body: Body, most: int, kind: Kind | None) -> dict[str, Any]:
+    """The fields to change, for a server of this kind if that is known."""
+    if route.path in _NESTED:
+        holder, name = _NESTED[route.path]
+        table = _table(body, holder)
+        return {} if _within(table.get(name), most) else {holder: table | {name: most}}
+    names = _FIELDS[route.name] if generates(route) else ()
+    stated = {name: value for name in names if (value := body.get(name)) is not None}
+    # OpenAI refuses `max_tokens` beside `max_completion_tokens`, and Ollama reads only the first.
+    if names and names[0] not in stated and not ("max_completion_tokens" in stated and kind in (None, "openai")):
+        return dict.fromkeys([names[0], *stated], min([most, *filter(_is_limit, stated.values())]))
+    return {name: most for name, value in stated.items() if not _within(value, most)}
+
+
+def _table(body: Body, name: str) -> dict[str, Any]:
+    found = body.get(name)
+    return found if isinstance(found, dict) else {}
+
+
+def _is_limit(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+def _within(value: Any, most: int) -> bool:
+    return _is_limit(value) and bool(value <= most)

@@ -1,0 +1,106 @@
+"""Reads llmgate.toml, however it was saved."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from llmgate.backend import Backend
+from llmgate.errors import ConfigError, suggest
+from llmgate.options import check_options, parameters, unknown_key
+from llmgate.settings import Settings
+
+_VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """The file's keys, with variables filled in. Errors leave the file's name to the caller."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ConfigError(f"cannot be read: {error.strerror}.") from None
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        document = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"not valid TOML: {error}.{_toml_hint(text, str(error))}") from None
+    known = ["backends", "plugins", *parameters(Settings)]
+    for key in document:
+        if key not in known:
+            raise unknown_key("", key, known)
+    for key in ("backends", "plugins"):
+        if not isinstance(document.get(key, []), list):
+            raise ConfigError(f"{key}: expected a list. Write [[{key}]], with two brackets, above each.")
+    return {key: _filled(value, key) for key, value in document.items()}
+
+
+def make_settings(options: Mapping[str, Any]) -> Settings:
+    return Settings(**check_options(Settings, options, ""))
+
+
+def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], directory: Path) -> list[Backend]:
+    if isinstance(entries, str | Mapping):
+        raise ConfigError("backends: expected a list.")
+    backends: dict[str, Backend] = {}
+    for index, entry in enumerate(entries):
+        where = f"backends[{index}]"
+        if isinstance(entry, str | Mapping):
+            options = check_options(Backend, {"url": entry} if isinstance(entry, str) else entry, where, directory)
+            try:
+                entry = Backend(**options)
+            except (ConfigError, ValueError) as error:
+                raise ConfigError(f"{where}: {error}") from None
+        elif not isinstance(entry, Backend):
+            raise ConfigError(f"{where}: expected a URL or a table.")
+        entry.name = entry.name or f"backend-{index + 1}"
+        if entry.name in backends:
+            raise ConfigError(f"{where}.name: there are two backends named {entry.name!r}.")
+        backends[entry.name] = entry
+    return list(backends.values())
+
+
+def _filled(value: Any, where: str) -> Any:
+    if isinstance(value, dict):
+        if value.get("enabled") is False:
+            return value  # What is turned off need not have its variables set.
+        return {key: _filled(item, f"{where}.{key}") for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    return _VARIABLE.sub(lambda found: _variable(found, where), value) if isinstance(value, str) else value
+
+
+def _variable(found: re.Match[str], where: str) -> str:
+    escaped, name, default = found.groups()
+    if escaped:
+        return found[0][1:]
+    if name is None:
+        raise ConfigError(f"{where}: write a variable as ${{NAME}} or ${{NAME:-default}}, and a literal ${{ as $${{.")
+    value = os.environ.get(name)
+    if value is None and default is None:
+        raise ConfigError(
+            f"{where}: the environment variable {name} is not set.{suggest(name, os.environ, cutoff=0.8)}"
+        )
+    return value or default or ""
+
+
+def _toml_hint(text: str, problem: str) -> str:
+    """The line itself is not shown, since it may hold a key."""
+    at = re.search(r"line (\d+)", problem)
+    line = text.split("\n")[int(at[1]) - 1] if at else ""
+    if re.search("[\u201c\u201d\u2018\u2019]", line):
+        return ' Use straight quotes ("), not curly ones.'
+    if "\u00a0" in line:
+        return " The line has a no-break space; type an ordinary one."
+    if "\\" in line:
+        return " Put a Windows path in single quotes."
+    return " Put text in quotes." if "Invalid value" in problem else ""

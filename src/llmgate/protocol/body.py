@@ -1,0 +1,161 @@
+"""A request's body: the client's bytes, decoded only as far as someone asks."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from llmgate.errors import GatewayError
+from llmgate.protocol import jsontext
+
+# A backend must read these just as we did, or a call could slip past the gate.
+GUARDED = frozenset({"model", "stream", "n", "n_cmpl", "previous_response_id"})
+BYTES_PER_TOKEN = 4
+_MEDIA_TOKENS = 2000
+_MEDIA = re.compile(rb'(?:"data:[\w/\\.+-]{1,60};base64,|"data"\s{0,8}:\s{0,8}")[\w+/=\\]{8000,}+')
+
+
+class Body:
+    """A body with no fields, and the base of those that have some."""
+
+    __slots__ = ("content_type", "raw")
+
+    def __init__(self, raw: bytes = b"", content_type: bytes = b"") -> None:
+        self.raw = raw
+        self.content_type = content_type
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """One field, decoded afresh."""
+        return default
+
+    def view(self, name: str) -> memoryview | None:
+        """One field's own bytes, with no copy."""
+        return None
+
+    def views(self, names: Iterable[str]) -> list[memoryview]:
+        """The same, for those of these fields that it has."""
+        return [view for name in names if (view := self.view(name)) is not None]
+
+    def tokens(self) -> int:
+        """A guess at its size as a prompt. An image or a sound takes far fewer tokens than its bytes would."""
+        if self.content_type[:10].lower() == b"multipart/":
+            return min(-(-len(self.raw) // BYTES_PER_TOKEN), _MEDIA_TOKENS)
+        sizes = [found.end() - found.start() for found in _MEDIA.finditer(self.raw)] if b"base64" in self.raw else []
+        return -(-(len(self.raw) - sum(sizes)) // BYTES_PER_TOKEN) + _MEDIA_TOKENS * len(sizes)
+
+    def edited(self, changes: Mapping[str, Any]) -> Body:
+        """A body with these fields set, or removed where the value is UNSET. Every other byte stays."""
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self.raw)} bytes>"
+
+
+class JsonBody(Body):
+    __slots__ = ("_fields", "_members")
+
+    def __init__(self, raw: bytes) -> None:
+        self.raw = raw
+        self.content_type = b"application/json"
+        self._members: Mapping[Any, Raw] | None = None
+        self._fields: dict[str, Raw] | None = None
+
+    @classmethod
+    def parse(cls, raw: bytes, nesting: int, charset: str = "") -> JsonBody:
+        """Checks a client's body. What is almost JSON (a BOM, UTF-16, half a surrogate pair) is mended."""
+        body = cls(raw if raw.isascii() and raw.startswith(b'{"') else _as_utf8(raw, charset))
+        try:
+            try:
+                fields = body._index()
+            except msgspec.DecodeError as error:
+                if isinstance(error, msgspec.ValidationError) or b"\\u" not in body.raw:
+                    raise
+                body = cls(jsontext.mend_surrogates(body.raw))
+                fields = body._index()
+            too_deep = jsontext.deeper_than(body.raw, nesting)
+        except RecursionError:
+            too_deep = True
+        except jsontext.TooManyMembersError:
+            raise invalid(f"The body has more than {jsontext.MOST_MEMBERS} fields.") from None
+        except msgspec.ValidationError:
+            raise invalid("The body must be a JSON object.", code="invalid_json") from None
+        except msgspec.DecodeError as error:
+            cause = error if raw.strip() else "it is empty"
+            raise invalid(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
+        if too_deep:
+            raise invalid(f"The body nests deeper than {nesting} levels (limits.nesting).", code="limit_exceeded")
+        names = "".join(fields)
+        if len(fields) != len(body._members or ()) or names != names.casefold():
+            refuse_ambiguous([str(key) for key in body._members or ()])
+        return body
+
+    def _index(self) -> dict[str, Raw]:
+        self._members = found = jsontext.members(self.raw)
+        self._fields = dict(zip(map(str, found), found.values(), strict=False))
+        return self._fields
+
+    def __contains__(self, name: str) -> bool:
+        return name in (self._fields or self._index())
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = (self._fields or self._index()).get(name)
+        if value is None:
+            return default
+        try:
+            return msgspec.json.decode(value)
+        except ValueError:
+            raise invalid(f"`{name}` holds a number that is out of range.", param=name) from None
+
+    def view(self, name: str) -> memoryview | None:
+        value = (self._fields or self._index()).get(name)
+        return None if value is None else memoryview(value)
+
+    def views(self, names: Iterable[str]) -> list[memoryview]:
+        fields = self._fields or self._index()
+        return [] if fields.keys().isdisjoint(names) else [memoryview(fields[name]) for name in names if name in fields]
+
+    def edited(self, changes: Mapping[str, Any]) -> Body:
+        return JsonBody(jsontext.splice(self.raw, changes, self._members))
+
+
+def invalid(message: str, *, code: str = "invalid_request", param: str | None = None) -> GatewayError:
+    return GatewayError(400, message, code=code, param=param)
+
+
+def refuse_ambiguous(names: list[str]) -> None:
+    """Some servers take the first of two fields, some the last, and Ollama ignores case."""
+    seen = set()
+    for name in names:
+        folded = name.casefold()
+        if folded in GUARDED:
+            if name != folded or name in seen:
+                raise invalid(f"The body must name `{folded}` only once, in lower case.", param=folded)
+            seen.add(name)
+
+
+def _as_utf8(raw: bytes, charset: str) -> bytes:
+    encoding = json.detect_encoding(raw)
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError:
+        # Windows PowerShell sends its own code page, and does not always say so.
+        declared = charset if charset and not charset.lower().startswith("utf") else None
+        guess = encoding if encoding != "utf-8" or charset or _mostly_utf8(raw) else "cp1252"
+        try:
+            return raw.decode(declared or guess, "replace").encode()
+        except (LookupError, UnicodeError):
+            raise GatewayError(415, f"The charset {charset[:40]!r} is not known.", code="unsupported_media") from None
+    return raw if encoding == "utf-8" else text.encode()
+
+
+def _mostly_utf8(raw: bytes) -> bool:
+    """Text in a one-byte code page hardly ever holds a valid multi-byte sequence."""
+    return not raw.decode("utf-8", "ignore").isascii()

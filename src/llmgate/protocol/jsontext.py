@@ -1,0 +1,152 @@
+"""Reads and edits JSON objects in place, so that what is not edited keeps its bytes."""
+
+from __future__ import annotations
+
+import gc
+import json
+import operator
+import re
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw
+
+
+class _Key(str):
+    """Equal only to itself, so that a repeated key is seen and not overwritten."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+    __eq__ = object.__eq__
+
+
+_MEMBERS = msgspec.json.Decoder(dict[_Key, Raw], dec_hook=operator.call)
+_BEFORE_VALUE = re.compile(rb'[\s,{]*+("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
+_ESCAPE = re.compile(
+    rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
+)
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
+_STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
+
+_SMALL = 16 * 1024
+_LARGE = 1024 * 1024
+MOST_MEMBERS = 10_000
+
+encode = msgspec.json.Encoder().encode
+
+
+class TooManyMembersError(ValueError):
+    pass
+
+
+def members(raw: bytes) -> Mapping[Any, Raw]:
+    """An object's members in order, repeats included, with their values undecoded."""
+    if len(raw) <= _LARGE:
+        return _MEMBERS.decode(raw)
+    budget = iter(range(MOST_MEMBERS))
+
+    def counted(key_type: type[_Key], name: str) -> _Key:
+        # Millions of tiny members would cost many times their size.
+        if next(budget, None) is None:
+            raise OverflowError
+        return key_type(name)
+
+    try:
+        return msgspec.json.decode(raw, type=dict[_Key, Raw], dec_hook=counted)
+    except OverflowError:
+        raise TooManyMembersError from None
+
+
+def splice(raw: bytes, changes: Mapping[str, Any], found: Mapping[Any, Raw] | None = None) -> bytes:
+    """Sets top-level members, or removes those given as UNSET. `found` is `members(raw)`, if that is at hand."""
+    view = memoryview(raw)
+    missing = {name: value for name, value in changes.items() if value is not UNSET}
+    parts: list[bytes | memoryview] = []
+    end = raw.index(b"{") + 1
+    parts.append(view[:end])
+    empty = True
+    for key, value in (members(raw) if found is None else found).items():
+        before = _BEFORE_VALUE.match(raw, end)
+        assert before is not None
+        start, end, name = end, before.end() + len(value), str(key)
+        if changes.get(name) is UNSET:
+            continue
+        if empty and raw.find(b",", start, before.start(1)) >= 0:
+            start = before.start(1)  # The comma belonged to a member that went.
+        empty = False
+        if name in changes:
+            parts += (view[start : before.end()], encode(changes[name]))
+            missing.pop(name, None)
+        else:
+            parts.append(view[start:end])
+    if missing:
+        parts += (b"" if empty else b",", encode(missing)[1:-1])
+    parts.append(view[end:])
+    return b"".join(parts)
+
+
+def replace_at(raw: bytes, path: tuple[str, ...], value: Any) -> bytes:
+    """Sets the member at `path`, if there is one. What is not a JSON object comes back as it was."""
+    try:
+        found = members(raw)
+    except (ValueError, RecursionError):
+        return raw
+    for key, old in found.items():
+        if str(key) == path[0]:
+            new = Raw(replace_at(bytes(old), path[1:], value)) if path[1:] else value
+            return splice(raw, {path[0]: new}, found)
+    return raw
+
+
+def mend_surrogates(raw: bytes) -> bytes:
+    """Puts U+FFFD for each half of a surrogate pair, as left by a client that cut a string in UTF-16."""
+    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
+
+
+def loads(raw: bytes) -> Any:
+    """Decodes what servers really emit: NaN, lone surrogates and broken UTF-8 too. Raises ValueError."""
+    try:
+        try:
+            return msgspec.json.decode(raw)
+        except ValueError:
+            return json.loads(mend_surrogates(raw).decode("utf-8-sig", "replace"))
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def deeper_than(raw: bytes, limit: int) -> bool:
+    """Whether valid JSON nests deeper than `limit`, by the cheapest test that is sure for its size."""
+    if len(raw) <= _SMALL and raw.count(b"[") + raw.count(b"{") <= limit:
+        return False
+    # Decoding is quickest, where the values are too few to fill memory.
+    if len(raw) <= _LARGE or (len(raw) <= 8 * _LARGE and len(raw.translate(None, _NOT_BEFORE_A_VALUE)) <= _LARGE // 2):
+        try:
+            level = [msgspec.json.decode(raw)]
+        except ValueError:
+            return _scan_deeper_than(raw, limit)  # A number that no float holds.
+        for _ in range(limit):
+            if not (level := gc.get_referents(*level)):  # The children of every list and dict, in C.
+                return False
+        return any(isinstance(value, list | dict) for value in level)
+    return _scan_deeper_than(raw, limit)
+
+
+def _scan_deeper_than(raw: bytes, limit: int) -> bool:
+    """Works in pieces: memory stays small, and a thread that runs it lets the event loop in between."""
+    depth, in_string, carried = 0, False, b""
+    for start in range(0, len(raw), _LARGE // 4):
+        piece = carried + raw[start : start + _LARGE // 4]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        carried = b"\\" if piece.endswith(b"\\") else b""
+        runs = piece.translate(None, _NOT_STRUCTURE).split(b'"')
+        brackets = b"".join(runs[in_string::2])
+        in_string ^= len(runs) % 2 == 0
+        depths = list(accumulate(map(_STEP.__getitem__, brackets), initial=depth))
+        if max(depths) > limit:
+            return True
+        depth = depths[-1]
+    return False

@@ -1,0 +1,89 @@
+"""What is known about a call once it has ended."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from llmgate.errors import Failure
+
+Outcome = Literal["ok", "failed", "cancelled"]
+
+
+class Usage(Struct, frozen=True):
+    """Token counts. The cached tokens are part of the prompt's."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    estimated: bool = False
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(
+            self.prompt_tokens + other.prompt_tokens,
+            self.completion_tokens + other.completion_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.estimated or other.estimated,
+        )
+
+
+class Attempt(Struct):
+    """One try on one backend. Times are seconds."""
+
+    backend: str
+    model: str
+    reason: str = ""
+    waited: float = 0.0
+    """In the queue."""
+    shares: Sequence[tuple[str, str | None, float]] = ()
+    """Who did the work: the backend or each of its members, with its owner and its weight."""
+    first_event: float | None = None
+    """From sending to the first event of the answer."""
+    duration: float = 0.0
+    prefill: float | None = None
+    """What the backend says it spent on the prompt."""
+    status: int | None = None
+    outcome: Outcome = "cancelled"
+    failure: Failure | None = None
+    error: str | None = None
+    usage: Usage = Usage()
+
+
+class Record(Struct):
+    """One call. It holds no prompt, no answer and no key."""
+
+    id: str
+    path: str
+    started: float
+    """Unix time."""
+    caller: str | None = None
+    requested_model: str = ""
+    model: str = ""
+    backend: str | None = None
+    stream: bool = False
+    status: int = 499
+    """The status that the call earned, even where a 200 had gone out before. 499 is a client that left."""
+    outcome: Outcome = "cancelled"
+    code: str | None = None
+    error: str | None = None
+    first_event: float | None = None
+    """From arrival to the first event of the answer."""
+    duration: float = 0.0
+    attempts: list[Attempt] = []
+    notes: dict[str, Any] = {}
+    """Plain data from plugins, under each one's name."""
+
+    @property
+    def waited(self) -> float:
+        if len(self.attempts) == 1:
+            return self.attempts[0].waited
+        return max([attempt.waited for attempt in self.attempts], default=0.0)
+
+    @property
+    def usage(self) -> Usage:
+        """The work of all attempts."""
+        if len(self.attempts) == 1:
+            return self.attempts[0].usage
+        return sum((attempt.usage for attempt in self.attempts), Usage())

@@ -1,0 +1,1 @@
+"""The only code that carries a call to a backend."""

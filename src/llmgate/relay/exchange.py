@@ -1,0 +1,279 @@
+"""One attempt: sends the call to its leased backend, and yields the answer from its first event on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic
+from types import TracebackType
+from typing import Any, Self
+from urllib.parse import parse_qsl, quote, urlencode
+
+from msgspec import UNSET, Struct
+
+from llmgate.backend import Backend
+from llmgate.call import Call
+from llmgate.errors import BackendError, Failure
+from llmgate.headers import Headers
+from llmgate.protocol import jsontext
+from llmgate.protocol.dialects import OPENAI
+from llmgate.protocol.events import Event, EventTooLargeError, Framer, LineFramer
+from llmgate.protocol.meters import Meter
+from llmgate.record import Attempt
+from llmgate.relay import failures
+from llmgate.relay.link import Link, decoded, read_whole, too_large
+from llmgate.reply import Reply
+from llmgate.transport import UpstreamRequest, UpstreamResponse
+
+# A list of what may pass, not of what may not: a backend sets no cookie, and none of the gateway's own headers.
+_REPLY_HEADERS = frozenset({b"content-type", b"content-disposition", b"content-language", b"cache-control"})
+_MOST_ERROR_BYTES = 1024 * 1024
+_LATER: Any = None
+
+
+class Exchange(Struct, eq=False):
+    """A context manager, and the iterator of a streamed reply's events."""
+
+    _call: Call
+    # These are set on entering.
+    _link: Link = _LATER
+    _meter: Meter = _LATER
+    _attempt: Attempt = _LATER
+    _epoch: int = 0
+    _began: float = 0.0
+
+    _shown_model: str = ""
+    _hides_usage: bool = False
+    _response: UpstreamResponse | None = None
+    _framer: Framer | None = None
+    _held: list[Event] | None = None
+    _failure: BackendError | None = None
+    _over: bool = False
+    _plain_bytes: int = 0
+
+    async def __aenter__(self) -> Reply:
+        call, lease = self._call, self._call.lease
+        assert lease is not None
+        backend = lease.backend
+        self._link, self._epoch = call.gateway.pool.enter(backend)
+        self._meter = call.route.dialect.meter()
+        self._began = monotonic()
+        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares)
+        call.record.attempts.append(self._attempt)
+        try:
+            self._response = response = await self._link.transport.send(self._request())
+            if b"content-encoding" in response.headers:
+                self._response = response = decoded(response)
+            return await self._open(response)
+        except BaseException as error:
+            if isinstance(error, BackendError):
+                self._blame(error, "first_byte")
+            await self.__aexit__(None, None, None)
+            raise
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        attempt, failure, call = self._attempt, self._failure, self._call
+        attempt.duration = monotonic() - self._began
+        self._meter.catch_up()
+        attempt.prefill = self._meter.prefill
+        finished = failure is None and (self._over or self._meter.ended)
+        if call.route.gated and (failure is None or attempt.first_event is not None):
+            attempt.usage = self._meter.usage(call.body, self._plain_bytes)
+        if finished:
+            attempt.outcome = "ok"
+            call.gateway.pool.succeeded(self._link.backend, call)
+        self._failure = None  # Its traceback refers back to this object.
+        self._over = True
+        try:
+            if self._response is not None:
+                await self._response.aclose(finished)
+        finally:
+            if self._link.leave():
+                await self._link.transport.aclose()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Sequence[Event]:
+        if self._held is not None:
+            held, self._held = self._held, None
+            return held
+        response, timeout = self._response, self._link.timeouts.silence
+        assert response is not None
+        try:
+            while not self._over:
+                try:
+                    chunk = await response.read(timeout)
+                except BackendError as error:
+                    chunk = self._end_or_raise(error)
+                if events := self._events_in(chunk):
+                    return events
+        except BackendError as error:
+            self._blame(error, "silence")
+            raise
+        if self._failure is not None:
+            raise self._failure
+        raise StopAsyncIteration
+
+    def _request(self) -> UpstreamRequest:
+        call, body = self._call, self._call.body
+        theirs = self._link.backend.models.get(call.model, call.model)
+        self._shown_model = call.requested_model if call.requested_model != theirs else ""
+        if theirs and theirs != call.record.requested_model and (call.route.gated or "model" in body):
+            body = body.edited({"model": theirs})
+        if call.metered and (asking := _asking_for_usage(call, self._link.backend)):
+            body, self._hides_usage = body.edited(asking), True
+        headers = _picked(call.headers.raw, call.gateway.forwarded_headers)
+        headers[b"x-request-id"] = call.record.id.encode()
+        if body.content_type:
+            headers[b"content-type"] = body.content_type
+        headers |= call.backend_headers.raw
+        if call.route.gated:
+            return self._link.request("POST", call.route.upstream or call.route.path, call.query, headers, body.raw)
+        return self._link.request(call.method, quote(call.path), _with_model(call.query, theirs), headers, body.raw)
+
+    async def _open(self, response: UpstreamResponse) -> Reply:
+        link, limits = self._link, self._call.gateway.limits
+        self._attempt.status = status = response.status
+        if status >= 300:
+            said = b""
+            while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(link.timeouts.silence)):
+                said += chunk
+            said = link.redact(said)
+            raise failures.status_failure(status, response.headers, said, proxied=link.proxied)
+        headers = _picked(response.headers, _REPLY_HEADERS)
+        unlabelled = self._call.stream and headers.get(b"content-type", b"text/plain").startswith(b"text/plain")
+        if unlabelled and b"content-length" not in response.headers:
+            headers[b"content-type"] = self._call.route.dialect.stream_type.encode()
+        media = headers.get(b"content-type", b"application/json").partition(b";")[0].lower()
+        if media == b"application/json":
+            body = self._whole(await read_whole(response, link.timeouts, limits.reply_bytes))
+            return Reply(status, Headers(headers), body, None, link.backend, self._attempt)
+        if media == b"text/event-stream":
+            self._framer = Framer(limits.event_bytes)
+        elif media.endswith((b"ndjson", b"jsonl")):
+            self._framer = LineFramer(limits.event_bytes)
+        elif media == b"text/html" and self._call.route.gated:
+            raise BackendError(Failure.MISCONFIGURED, "it answered with a web page; check its URL")
+        self._held = await self._up_to_first_event(response) or None
+        self._attempt.first_event = monotonic() - self._began
+        return Reply(status, Headers(headers), b"", self, link.backend, self._attempt)
+
+    def _whole(self, body: bytes) -> bytes:
+        route = self._call.route
+        if route.gated:
+            self._meter.see(body)
+            if self._meter.error:
+                raise failures.reported_failure(self._meter.error)
+            self._meter.deltas = 0
+            self._plain_bytes = len(body)
+        self._over = True
+        self._attempt.first_event = monotonic() - self._began
+        return route.dialect.rename(body, self._shown_model) if self._shown_model else body
+
+    async def _up_to_first_event(self, response: UpstreamResponse) -> list[Event]:
+        """Comments and pings are not yet an answer, so a failure after them can still be retried."""
+        held: list[Event] = []
+        deadline = self._began + self._link.timeouts.first_byte
+        while not self._over:
+            try:
+                chunk = await response.read(max(deadline - monotonic(), 0.001))
+            except BackendError as error:
+                chunk = self._end_or_raise(error)
+            events = self._events_in(chunk)
+            if self._framer is None or any(event.data is not None and event.name != "ping" for event in events):
+                return held + events
+            held = (held + events)[-100:]
+        if self._failure is not None:
+            raise self._failure
+        return held
+
+    def _end_or_raise(self, error: BackendError) -> bytes:
+        self._meter.catch_up()
+        if self._framer is None or not self._meter.finished:
+            raise error
+        return b""  # Everything but the end marker came.
+
+    def _events_in(self, chunk: bytes) -> list[Event]:
+        framer, meter = self._framer, self._meter
+        self._over = not chunk
+        if framer is None:
+            return [Event(chunk)] if chunk else []
+        try:
+            events = framer.feed(chunk) if chunk else framer.finish()
+        except EventTooLargeError:
+            raise too_large("an event", self._call.gateway.limits.event_bytes, "event_bytes") from None
+        for index, event in enumerate(events):
+            if event.data is None:
+                continue
+            meter.glance(event.data)
+            if meter.error or event.name == "error":
+                self._blame(failures.reported_failure(meter.error or event.json()), "silence")
+                del events[index:]
+                break
+            if self._shown_model:
+                renamed = self._call.route.dialect.rename(event.data, self._shown_model)
+                events[index] = event if renamed is event.data else event.with_data(renamed)
+            if meter.ended:
+                self._over = True
+                del events[index + 1 :]
+                break
+        if not chunk:
+            meter.catch_up()
+            if meter.marks_its_end and not meter.finished and self._call.route.gated:
+                self._blame(BackendError(Failure.SERVER, "its stream ended before the answer was complete"), "silence")
+        return _without_usage(events) if self._hides_usage else events
+
+    def _blame(self, error: BackendError, timeout: str) -> None:
+        self._over = True
+        if self._failure is not None:
+            return
+        link, attempt = self._link, self._attempt
+        if error.failure is Failure.TIMEOUT:
+            error.message += f" ({getattr(link.timeouts, timeout):g} s, timeouts.{timeout})"
+        attempt.outcome, attempt.failure = "failed", error.failure
+        # A backend's own words may quote the prompt, which a record must not hold.
+        attempt.error = error.summary or error.message
+        error.summary = f"Backend {link.backend.name!r}: {attempt.error}"
+        error.message = f"Backend {link.backend.name!r}: {link.redact(error.message.encode()).decode()}"
+        error.args = (error.message,)
+        error.backend = link.backend
+        self._failure = error
+        self._call.gateway.pool.failed(link.backend, error, self._epoch)
+
+
+def _picked(headers: dict[bytes, bytes], names: frozenset[bytes]) -> dict[bytes, bytes]:
+    picked = {}
+    for name in names.intersection(headers):
+        picked[name] = headers[name]
+    return picked
+
+
+def _asking_for_usage(call: Call, backend: Backend) -> dict[str, Any] | None:
+    # llama.cpp's timings have the counts anyway, and asking would move them to a chunk that the client never sees.
+    if not call.stream or call.route.dialect is not OPENAI or backend.kind == "llama.cpp":
+        return None
+    options = call.get("stream_options") or {}
+    if not isinstance(options, dict) or options.get("include_usage"):
+        return None
+    return {"stream_options": options | {"include_usage": True}}
+
+
+def _without_usage(events: list[Event]) -> list[Event]:
+    """Usage comes in a chunk with no choices, and OpenAI puts a null one in every other."""
+    shown = []
+    for event in events:
+        if event.data is None or b'"usage"' not in event.data or "usage" not in (chunk := event.json() or {}):
+            shown.append(event)
+        elif chunk.get("choices") or not chunk["usage"]:
+            shown.append(event.with_data(jsontext.replace_at(event.data, ("usage",), UNSET)))
+    return shown
+
+
+def _with_model(query: bytes, model: str) -> bytes:
+    """llama.cpp's router mode takes the model of a GET from the query."""
+    pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
+    if all(name != "model" or value == model for name, value in pairs):
+        return query
+    return urlencode([(name, model if name == "model" else value) for name, value in pairs]).encode()

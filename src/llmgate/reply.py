@@ -1,0 +1,71 @@
+from __future__ import annotations
+
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from llmgate.headers import Headers
+from llmgate.protocol import jsontext
+from llmgate.protocol.events import SSE, Event
+
+if TYPE_CHECKING:
+    from llmgate.backend import Backend
+    from llmgate.record import Attempt
+
+_JSON = Headers({b"content-type": b"application/json"})
+
+
+class Reply(Struct, frozen=True, eq=False):
+    """An answer: a whole `body`, or a `stream` that can be read once, inside the context that yielded it."""
+
+    status: int = 200
+    headers: Headers = _JSON
+    body: bytes = b""
+    stream: AsyncIterator[Sequence[Event]] | None = None
+    """Events in the batches that they arrived in. Audio comes as events with no data."""
+    backend: Backend | None = None
+    attempt: Attempt | None = None
+    """The attempt that gave it. A stream's usage is there once its context has ended."""
+
+    @classmethod
+    def of_json(cls, value: Any, status: int = 200) -> Reply:
+        return cls(status, _JSON, jsontext.encode(value))
+
+    @classmethod
+    def of_events(cls, events: Iterable[Event] | AsyncIterable[Event], content_type: str = SSE) -> Reply:
+        return cls(200, Headers.of({"content-type": content_type}), stream=_batches(events))
+
+    def json(self) -> Any:
+        """A plain reply's body, decoded afresh."""
+        return jsontext.loads(self.body)
+
+    async def events(self) -> AsyncIterator[Event]:
+        """A stream's events, one by one."""
+        if self.stream is not None:
+            async for batch in self.stream:
+                for event in batch:
+                    yield event
+
+    def with_json(self, value: Any) -> Reply:
+        return replace(self, headers=Headers(self.headers.raw | _JSON.raw), body=jsontext.encode(value), stream=None)
+
+    def with_events(self, events: Iterable[Event] | AsyncIterable[Event]) -> Reply:
+        headers = self.headers | {"content-type": SSE} if self.stream is None else self.headers
+        return replace(self, headers=headers, body=b"", stream=_batches(events))
+
+    def with_headers(self, headers: Mapping[str, str]) -> Reply:
+        return replace(self, headers=self.headers | headers)
+
+    def __repr__(self) -> str:
+        return f"<Reply {self.status} {'stream' if self.stream else f'of {len(self.body)} bytes'}>"
+
+
+async def _batches(events: Iterable[Event] | AsyncIterable[Event]) -> AsyncIterator[Sequence[Event]]:
+    if isinstance(events, AsyncIterable):
+        async for event in events:
+            yield (event,)
+    else:
+        for event in events:
+            yield (event,)
