@@ -1,0 +1,1 @@
+"""The built-in plugins. Each is an entry point, uses only the public API, and imports no other."""

@@ -1,0 +1,185 @@
+"""Sends a conversation back to the backend that holds its prompt cache."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Struct
+from xxhash import xxh3_64_intdigest as digest
+
+from llmgate import Backend, Call, CallNext, HintStore, Record, Replying, checked, hookimpl
+from llmgate.builtin.affinity.cache import CacheModel
+from llmgate.builtin.affinity.prompt import Prompt, fingerprint
+
+SESSION_HEADERS = ("x-session-id", "x-session-affinity", "session_id", "session-id", "x-claude-code-session-id")
+_NO_CACHE = frozenset({"embeddings", "rerank", "score", "speech", "transcriptions", "translations", "images"})
+
+# In the hint store, this name's stamp counts the calls that have gone on from a prefix.
+_BRANCHES = ""
+_BRANCHES_OF_A_SHARED_PREFIX = 2
+_WORTH_A_WAIT = 0.4
+
+
+class _Match(NamedTuple):
+    depth: int
+    """How many of the prompt's keys the backend has seen."""
+    age: float
+
+
+class _Sighting(Struct):
+    """One call's prompt, and what was expected of each backend that it was sent to."""
+
+    model: str
+    prompt: Prompt
+    session: int | None
+    matches: dict[str, _Match] | None = None
+    expected: dict[str, tuple[CacheModel, _Match | None]] = {}
+
+
+class Affinity:
+    """Ranks first the backend that has seen the most of a prompt, and says how long a wait for it is worth."""
+
+    @checked
+    def __init__(
+        self, session_headers: Sequence[str] = SESSION_HEADERS, prefill_rate: Annotated[float, Meta(gt=0)] = 1000
+    ) -> None:
+        self._session_headers = frozenset(name.lower().encode() for name in session_headers)
+        self._prefill_rate = prefill_rate
+        self._caches: dict[Backend, CacheModel] = {}
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        # The later parts of a call are meant to spread.
+        if len(backends) == 1 or call.claim.started or call.route.name in _NO_CACHE:
+            return backends
+        hints, seen = call.gateway.stores.hints, self._sighting(call)
+        prompt = seen.prompt
+        seen.matches = matches = self._matches(hints, prompt, backends)
+        if seen.session is not None and (stamps := hints.get(seen.session)):
+            home = max(stamps, key=stamps.__getitem__)
+            there = [backend for backend in backends if backend.name == home]
+            known = max(prompt.preamble, matches[home].depth if home in matches else 0)
+            # A key that many conversations share says less than the prompt itself does.
+            if there and all(match.depth <= known for match in matches.values()):
+                return self._favour(call, backends, there, {home: sum(prompt.sizes[-1:])}, "has the session")
+        if not matches:
+            return backends  # A new conversation: it goes where there is room.
+        deepest = max(matches.values()).depth
+        warm = [b for b in backends if b.name in matches and matches[b.name].depth == deepest]
+        branches = (hints.get(prompt.keys[deepest - 1]) or {}).get(_BRANCHES, 0)
+        held = [backend for backend in warm if self._cache(backend).chance(matches[backend.name].age) > _WORTH_A_WAIT]
+        if branches >= _BRANCHES_OF_A_SHARED_PREFIX or not held:
+            # Not worth a wait, but worth the call if it is no busier.
+            idle = [backend for backend in warm if backend.in_flight <= backends[0].in_flight]
+            return self._favour(call, backends, idle, {}, "may hold the start of the prompt")
+        sizes = {name: prompt.sizes[match.depth - 1] for name, match in matches.items()}
+        return self._favour(call, backends, held, sizes, "holds the conversation")
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        if call.claim.slots and call.route.name not in _NO_CACHE and (backends := len(call.gateway.pool)) > 1:
+            if len(self._caches) > backends:
+                self._caches = {kept: model for kept, model in self._caches.items() if kept in call.gateway.pool}
+            self._remember(call, backend)
+        return call_next(call)
+
+    @hookimpl
+    def observe(self, record: Record, call: Call) -> None:
+        seen: _Sighting | None = call.shared.get("affinity")
+        if seen is None:
+            return
+        for attempt in record.attempts:
+            if attempt.outcome == "ok" and attempt.backend in seen.expected:
+                cache, match = seen.expected.pop(attempt.backend)
+                if match is not None and match.depth > seen.prompt.preamble:
+                    sizes, preamble = seen.prompt.sizes, seen.prompt.preamble
+                    shared = sizes[preamble - 1] if preamble else 0
+                    cache.learn_hit(attempt, match.age, sizes[match.depth - 1] / sizes[-1], shared / sizes[-1])
+                cache.learn_rate(attempt, record.stream)
+
+    @hookimpl
+    def status(self) -> dict[str, Any]:
+        return {
+            backend.name: {
+                "prefill_tokens_a_second": round(cache.prefill_rate),
+                "hit_rate_by_age_in_bytes": {
+                    1 << bits: round(rate, 2) for bits, rate in sorted(cache.hit_rates.items())
+                },
+            }
+            for backend, cache in self._caches.items()
+        }
+
+    def _favour(
+        self, call: Call, backends: list[Backend], best: list[Backend], sizes: dict[str, int], reason: str
+    ) -> list[Backend]:
+        # A backend with no slot limit never makes a call wait, so nothing else would stop it from filling up.
+        crowded = 2 * min([backend.in_flight for backend in backends]) + 8
+        best = [backend for backend in best if backend.slots or backend.on_demand or backend.in_flight <= crowded]
+        if not best:
+            return backends
+        claim, cache = call.claim, self._cache(best[0])
+        for name, size in sizes.items():
+            claim.savings[name] = claim.savings.get(name, 0) + cache.seconds(size)
+        for backend in best:
+            claim.reasons[backend.name] = reason
+        return best + [backend for backend in backends if backend not in best]
+
+    def _matches(self, hints: HintStore, prompt: Prompt, backends: Sequence[Backend]) -> dict[str, _Match]:
+        """How much of the prompt each backend has seen. Nothing, if none has seen more than the preamble."""
+        matches: dict[str, _Match] = {}
+        unmatched: dict[str, Backend] = {}
+        for depth in range(len(prompt.keys), 0, -1):
+            if depth <= prompt.preamble and not matches:
+                break
+            if stamps := hints.get(prompt.keys[depth - 1]):
+                unmatched = unmatched or {backend.name: backend for backend in backends}
+                for name in unmatched.keys() & stamps.keys():
+                    if (age := self._cache(unmatched[name]).age(stamps[name])) is not None:
+                        matches[name] = _Match(depth, age)
+                        del unmatched[name]
+                if not unmatched:
+                    break
+        return matches
+
+    def _remember(self, call: Call, backend: Backend) -> None:
+        hints, seen, cache = call.gateway.stores.hints, self._sighting(call), self._cache(backend)
+        prompt = seen.prompt
+        matches = self._matches(hints, prompt, [backend]) if seen.matches is None else seen.matches
+        match = matches.get(backend.name)
+        deepest = max(matches.values()).depth if matches else 0
+        if deepest and not seen.expected:
+            fork = prompt.keys[deepest - 1]
+            hints.put([fork], _BRANCHES, (hints.get(fork) or {}).get(_BRANCHES, 0) + 1)
+        seen.expected[backend.name] = cache, match
+        if prompt.keys:
+            cache.stamp(hints, prompt.keys, prompt.sizes[-1], shared=call.gateway.shares_state)
+        if seen.session is not None:
+            hints.put([seen.session], backend.name, time.time())
+
+    def _sighting(self, call: Call) -> _Sighting:
+        seen: _Sighting | None = call.shared.get("affinity")
+        # Ballots and parts differ from their call only in fields that are no part of the prompt.
+        if seen is None or seen.model != call.model:
+            seen = call.shared["affinity"] = _Sighting(call.model, fingerprint(call), self._session(call))
+        return seen
+
+    def _session(self, call: Call) -> int | None:
+        headers = call.headers.raw
+        given = call.body.view("prompt_cache_key")
+        if given is not None and bytes(given[:5]) != b"null":
+            session = bytes(given)
+        elif not self._session_headers.isdisjoint(headers):
+            session = headers[min(self._session_headers.intersection(headers))]
+        else:
+            return None
+        return digest(session, digest(f"{call.caller.name}\0{call.model}".encode()))
+
+    def _cache(self, backend: Backend) -> CacheModel:
+        cache = self._caches.get(backend)
+        if cache is None:
+            cache = self._caches[backend] = CacheModel(backend.name, self._prefill_rate)
+        if cache.evictions != backend.evictions:
+            cache.wipe(backend.evictions)
+        return cache

@@ -1,0 +1,81 @@
+"""A prompt as a chain of hashes, one for each of its prefixes that a later prompt is likely to share."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import msgspec
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_intdigest as digest
+
+from llmgate import Call
+from llmgate.protocol import ANTHROPIC
+
+# In the order that a chat template puts them, over all dialects.
+_PREAMBLE = ("tools", "system", "instructions")
+_MESSAGES = ("messages", "input", "input_extra")
+_TEXT = ("input_prefix", "prompt")
+_ROLE = re.compile(rb'"role"\s*:\s*"(\w+)"')
+# Clients move this marker to the newest message on every turn.
+_CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
+_ITEMS = msgspec.json.Decoder(list[Raw])
+_LIST = ord("[")
+
+BLOCK = 512
+_RECENT_MESSAGES = 24
+_MOST_MESSAGES = 4096
+_MOST_BYTES_TO_SPLIT = 8 * 1024 * 1024
+
+
+class Prompt(Struct):
+    keys: list[int]
+    """One for each prefix, shortest first."""
+    sizes: list[int]
+    """The bytes that each covers."""
+    preamble: int
+    """1 if the first key covers only tools and system prompt, else 0."""
+
+
+def fingerprint(call: Call) -> Prompt:
+    body = call.body
+    pieces: list[Any] = body.views(_PREAMBLE)
+    opening = len(pieces)
+    for view in body.views(_MESSAGES):
+        pieces += (
+            _ITEMS.decode(view)[:_MOST_MESSAGES] if view[0] == _LIST and len(view) <= _MOST_BYTES_TO_SPLIT else [view]
+        )
+    while opening < len(pieces) and _is_system(pieces[opening]):
+        opening += 1
+    pieces += body.views(_TEXT)
+    if call.route.dialect is ANTHROPIC:
+        pieces = [_CACHE_CONTROL.sub(b"", piece) for piece in pieces]
+
+    key, size = digest(call.model.encode()), 0
+    for piece in pieces[:opening]:
+        key, size = digest(piece, key), size + len(piece)
+    keys, sizes = ([key], [size]) if opening else ([], [])
+    long, mark, recent = max(len(body.raw) // 8, BLOCK), 0, len(pieces) - opening - _RECENT_MESSAGES
+    for piece in pieces[opening:]:
+        if (length := len(piece)) > long:
+            # Blocks grow with the text, so that it costs few keys and still matches to within a fifth.
+            view, start, block = memoryview(piece), 0, key
+            while (end := start + BLOCK + start // 4) < length:
+                block, start = digest(view[start:end], block), end
+                keys.append(block)
+                sizes.append(size + end)
+        key, size, recent = digest(piece, key), size + length, recent - 1
+        # The next turn goes on from the end. Of earlier boundaries, likewise, one for each fifth is enough.
+        if size >= mark:
+            mark = size + size // 4
+        elif recent >= 0:
+            continue
+        keys.append(key)
+        sizes.append(size)
+    return Prompt(keys, sizes, 1 if opening else 0)
+
+
+def _is_system(message: Any) -> bool:
+    """A role comes at one end of its message or the other."""
+    role = _ROLE.search(message, 0, 64) or _ROLE.search(message, max(len(message) - 64, 0))
+    return role is not None and role[1] in (b"system", b"developer")

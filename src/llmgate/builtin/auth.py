@@ -1,0 +1,71 @@
+"""Named API keys."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import re
+from collections.abc import Sequence
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from llmgate import Call, Caller, ConfigError, checked, hookimpl
+
+HASH_PREFIX = "sha256:"
+
+
+class Key(Struct, frozen=True, kw_only=True):
+    name: Annotated[str, Meta(min_length=1)]
+    key: str
+    """The key itself, or `sha256:` and its hash."""
+    tags: dict[str, str] = {}
+    models: list[str] | None = None
+    weight: Annotated[float, Meta(gt=0)] = 1
+    priority: int = 0
+    admin: bool = False
+
+    def __repr__(self) -> str:
+        return f"Key(name={self.name!r})"
+
+
+class Auth:
+    """Admits callers by API key."""
+
+    @checked
+    def __init__(self, keys: Annotated[Sequence[Key], Meta(min_length=1)]) -> None:
+        self._callers: dict[bytes, tuple[bytes, Caller]] = {}
+        for index, key in enumerate(keys):
+            digest = _digest(key.key.strip(), f"keys[{index}].key")
+            if digest[:8] in self._callers:
+                raise ConfigError(f"keys[{index}] has the same key as {self._callers[digest[:8]][1].name!r}.")
+            caller = Caller(key.name, key.tags, key.models, key.weight, key.priority, key.admin)
+            self._callers[digest[:8]] = digest, caller
+
+    @hookimpl
+    def authenticate(self, call: Call) -> Caller | None:
+        headers = call.headers.raw
+        for name in (b"authorization", b"x-api-key", b"api-key"):
+            if given := headers.get(name):
+                if given[:7].lower() == b"bearer ":
+                    given = given[7:]
+                # The look-up's timing can reveal only part of a hash; the whole is compared in constant time.
+                digest = hashlib.sha256(given.strip()).digest()
+                known = self._callers.get(digest[:8])
+                if known is not None and hmac.compare_digest(known[0], digest):
+                    return known[1]
+        return None
+
+    @hookimpl
+    def callers(self, name: str | None) -> list[Caller]:
+        return [caller for _, caller in self._callers.values() if name in (None, caller.name)]
+
+
+def _digest(key: str, where: str) -> bytes:
+    if not key:
+        raise ConfigError(f"{where} is empty.")
+    if not key.startswith(HASH_PREFIX):
+        return hashlib.sha256(key.encode()).digest()
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", key.removeprefix(HASH_PREFIX)):
+        raise ConfigError(f"{where} must have 64 hex digits after {HASH_PREFIX!r}. `llmgate keygen` makes one.")
+    return bytes.fromhex(key.removeprefix(HASH_PREFIX))

@@ -1,0 +1,62 @@
+"""Ranks backends by load or by turn, and prefers those that have the model loaded."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from llmgate import Backend, Call, CallNext, Replying, checked, hookimpl
+
+# A backend with no slot limit is ranked as if it had this many.
+NOMINAL_SLOTS = 64
+
+
+class Balance:
+    """Spreads calls over backends."""
+
+    @checked
+    def __init__(
+        self,
+        strategy: Literal["capacity", "round_robin", "weights"] = "capacity",
+        load_seconds: Annotated[float, Meta(ge=0)] = 3,
+    ) -> None:
+        self._strategy = strategy
+        self._load_seconds = load_seconds
+        # Each backend's next turn. Only an attempt moves it, so `route` is repeatable.
+        self._turns: dict[Backend, float] = {}
+        self._now = 0.0
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        if len(backends) == 1:
+            return backends
+        turn, model = self._turns.get, call.model
+        if self._strategy == "capacity" and call.claim.slots:
+            loads = {}
+            for b in backends:  # A loop, since a key function and `capacity` would be two calls for each.
+                slots = b.capacity(model) if b.on_demand else b.slots
+                loads[b] = b.in_flight / ((slots or NOMINAL_SLOTS) * b.weight), turn(b, 0)
+            ranked = sorted(loads, key=loads.__getitem__)
+        else:
+            ranked = sorted(backends, key=lambda backend: turn(backend, 0))
+        unloaded = [b for b in ranked if b.on_demand and b.resident(model) not in b.loaded]
+        if not unloaded or len(unloaded) == len(ranked):
+            return ranked
+        loaded = [backend for backend in ranked if backend not in unloaded]
+        for backend in loaded:
+            call.claim.savings[backend.name] = call.claim.savings.get(backend.name, 0) + self._load_seconds
+            call.claim.reasons[backend.name] = "has the model loaded"
+        return loaded + unloaded
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        if backend not in self._turns:
+            self._turns = {kept: turn for kept, turn in self._turns.items() if kept in call.gateway.pool}
+        if self._strategy == "weights":
+            # A backend that was away starts from the present, and is not owed the turns that it missed.
+            self._now = max(self._turns.get(backend, 0), self._now)
+            self._turns[backend] = self._now + 1 / backend.weight
+        else:
+            self._turns[backend] = self._now = self._now + 1
+        return call_next(call)

@@ -1,0 +1,48 @@
+"""Mends chat answers. Each method changes what it is given, and says whether it did."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llmgate.protocol import choices_of
+
+Json = dict[str, Any]
+_OTHER_NAME = {"reasoning": "reasoning_content", "reasoning_content": "reasoning"}
+
+
+class ChatMender:
+    def __init__(self, reasoning_field: str | None) -> None:
+        self._reasoning_field = reasoning_field
+        self._ids: dict[str, list[object]] = {}
+        """The tool calls of each choice."""
+        self._places: dict[tuple[str, str], int] = {}
+        """Where the call now at each of the server's indexes belongs."""
+
+    def mend_whole(self, answer: Json) -> bool:
+        return sum(self._rename(choice.get("message")) for choice in choices_of(answer)) > 0
+
+    def mend_event(self, chunk: Json) -> bool:
+        changed = False
+        for choice in choices_of(chunk):
+            if isinstance(delta := choice.get("delta"), dict):
+                changed |= self._rename(delta)
+                for tool_call in delta["tool_calls"] if isinstance(delta.get("tool_calls"), list) else ():
+                    changed |= isinstance(tool_call, dict) and self._renumber(str(choice.get("index")), tool_call)
+        return changed
+
+    def _rename(self, message: object) -> bool:
+        wanted = self._reasoning_field
+        if wanted is None or not isinstance(message, dict) or not isinstance(message.get(_OTHER_NAME[wanted]), str):
+            return False
+        message[wanted] = message.pop(_OTHER_NAME[wanted])
+        return True
+
+    def _renumber(self, choice: str, tool_call: Json) -> bool:
+        """Some servers give every call the index 0, and clients then join them into one."""
+        ids, given = self._ids.setdefault(choice, []), tool_call.get("index")
+        if name := tool_call.get("id"):
+            if name not in ids:
+                ids.append(name)
+            self._places[choice, str(given)] = ids.index(name)
+        tool_call["index"] = self._places.get((choice, str(given)), given)
+        return bool(tool_call["index"] != given)

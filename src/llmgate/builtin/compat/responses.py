@@ -1,0 +1,49 @@
+"""Fills in the Responses fields that llama.cpp leaves out, and that the SDKs' stream helpers index by."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+Json = dict[str, Any]
+_IN_A_PART = ("response.content_part.", "response.output_text.", "response.refusal.", "response.reasoning_text.")
+
+
+class ResponsesMender:
+    """Each method changes what it is given, and says whether it did."""
+
+    def __init__(self, model: str) -> None:
+        self._required = {"object": "response", "created_at": int(time.time()), "model": model, "output": []}
+        self._number = -1
+        self._items: dict[str, int] = {}
+        self._parts: dict[str, int] = {}
+
+    def mend_whole(self, response: Json) -> bool:
+        return _fill(response, self._required)
+
+    def mend_event(self, event: Json) -> bool:
+        kind, item = str(event.get("type")), event.get("item")
+        given = event.get("sequence_number")
+        self._number = given if isinstance(given, int) else self._number + 1
+        wanted: Json = {"sequence_number": self._number}
+        changed = isinstance(event.get("response"), dict) and self.mend_whole(event["response"])
+        if isinstance(item, dict):
+            # llama.cpp may name a function call only by its call_id.
+            name = str(item.get("id") or item.get("call_id"))
+            wanted["output_index"] = self._items.setdefault(name, len(self._items))
+        elif "item_id" in event:
+            name = str(event["item_id"])
+            wanted["output_index"] = self._items.get(name, max(len(self._items) - 1, 0))
+            if kind == "response.content_part.added":
+                self._parts[name] = self._parts.get(name, -1) + 1
+            if kind.startswith(_IN_A_PART):
+                wanted["content_index"] = self._parts.get(name, 0)
+            if kind.startswith("response.output_text."):
+                wanted["logprobs"] = []
+        return _fill(event, wanted) or changed
+
+
+def _fill(target: Json, wanted: Json) -> bool:
+    missing = {name: value for name, value in wanted.items() if name not in target}
+    target |= missing
+    return bool(missing)

@@ -1,0 +1,165 @@
+"""Tries a call elsewhere, then on other models, as long as the backend's answer has not begun."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from types import TracebackType
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from llmgate import (
+    BackendError,
+    Call,
+    CallNext,
+    Failure,
+    Gateway,
+    GatewayError,
+    NoBackendError,
+    Reply,
+    Replying,
+    Stage,
+    checked,
+    hookimpl,
+)
+
+# After these, the same backend is worth another try if there is no other.
+_TRANSIENT = (Failure.SERVER, Failure.BUSY, Failure.PATH)
+_MOST_DEATHS = 2
+
+
+class Failover:
+    """Retries a failed call on another backend, and falls back to other models."""
+
+    stage = Stage.FAILOVER
+
+    @checked
+    def __init__(
+        self,
+        retries: Annotated[int, Meta(ge=0, le=100)] = 2,
+        fallbacks: Mapping[str, Sequence[str]] | None = None,
+        pause: Annotated[float, Meta(ge=0)] = 0.25,
+        longest_pause: Annotated[float, Meta(ge=0)] = 5,
+    ) -> None:
+        self.retries = retries
+        self.fallbacks = fallbacks or {}
+        self.pause = pause
+        self.longest_pause = longest_pause
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        return _Tries(self, call, call_next)
+
+    @hookimpl
+    def check(self, gateway: Gateway) -> list[str]:
+        if not gateway.pool or not all(backend.known for backend in gateway.pool):
+            return []
+        named = {model for models in self.fallbacks.values() for model in models}
+        return [f"no backend has the fallback {model!r}." for model in sorted(named - gateway.pool.models().keys())]
+
+
+class _Tries(Struct, eq=False):
+    """Retries only around entering `call_next`. A failure after that is past the point of no return."""
+
+    _plugin: Failover
+    _call: Call
+    _call_next: CallNext
+    _entered: Any = None
+
+    async def __aenter__(self) -> Reply:
+        call, plan = self._call, None
+        while True:
+            try:
+                self._entered = self._call_next(call)
+                reply: Reply = await self._entered.__aenter__()
+                return reply
+            except GatewayError as error:
+                plan = plan or _Plan(self._plugin, call)
+                call, pause = plan.after(error)
+            if pause:
+                await asyncio.sleep(pause)
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._entered.__aexit__(kind, error, traceback)
+
+
+class _Plan:
+    """What one dispatch has tried, and what it tries next."""
+
+    def __init__(self, plugin: Failover, call: Call) -> None:
+        self._plugin = plugin
+        self._call = call
+        listed = plugin.fallbacks.get(call.requested_model) or plugin.fallbacks.get(call.model, ())
+        self._fallbacks = [model for model in listed if call.caller.may_use(model)]
+        self._avoid: set[str] = set()
+        self._transient: dict[str, BackendError] = {}
+        self._failures: Counter[str] = Counter()
+        self._last: GatewayError | None = None
+        """What the client is told if nothing else works."""
+        # A call's ballots and parts share one budget. A fault that hit several of them at once counts once.
+        self._spent: set[tuple[str, int]] = call.shared.setdefault("failover.spent", set())
+        self._deaths: set[str] = call.shared.setdefault("failover.deaths", set())
+
+    def after(self, error: GatewayError) -> tuple[Call, float]:
+        """The next call to try and the pause before it. Raises what the client should see if there is none."""
+        pause = 0.0
+        if isinstance(error, BackendError) and error.backend is not None:
+            if not self._may_retry(error, error.backend.name):
+                self._fall_back(error)
+        elif isinstance(error, NoBackendError) or error.code in ("model_not_found", "route_not_found", "queue_full"):
+            if error.code == "no_backend" and self._transient and not self._fallbacks:
+                pause = self._try_the_same_again()
+            else:
+                if self._last is None or error.code in ("queue_full", "queue_timeout"):
+                    self._last = error
+                self._fall_back(self._last)
+        else:
+            raise error
+        return self._call.with_claim(avoid=self._call.claim.avoid | self._avoid), pause
+
+    def _may_retry(self, error: BackendError, backend: str) -> bool:
+        self._last = error
+        self._avoid.add(backend)
+        if error.failure is Failure.DIED:
+            self._deaths.add(backend)
+        if error.failure is Failure.REJECTED or len(self._deaths) >= _MOST_DEATHS:
+            raise _final(error, retried=len(self._deaths) >= _MOST_DEATHS)  # It may be what kills them.
+        if error.failure is Failure.OVERFLOW:
+            size = error.backend and error.backend.context
+            pool = self._call.gateway.pool
+            self._avoid.update(other.name for other in pool if not (size and other.context and other.context > size))
+            self._transient.clear()
+        elif error.failure in _TRANSIENT:
+            self._transient[backend] = error
+        if error.failure is Failure.UNREACHABLE:
+            return self._plugin.retries > 0  # It never saw the call and is now evicted, so this try was free.
+        self._failures[backend] += 1
+        self._spent.add((backend, self._failures[backend]))
+        return len(self._spent) <= self._plugin.retries
+
+    def _try_the_same_again(self) -> float:
+        assert self._last is not None
+        asked = min(error.retry_after or 0 for error in self._transient.values())
+        if asked > self._plugin.longest_pause:
+            raise self._last  # The client can decide whether to wait that long.
+        self._avoid -= self._transient.keys()
+        self._transient.clear()
+        return asked or min(self._plugin.pause * 2.0 ** (len(self._spent) - 1), self._plugin.longest_pause)
+
+    def _fall_back(self, error: GatewayError) -> None:
+        if not self._fallbacks:
+            raise _final(error, retried=len(self._spent) > 1)
+        self._call = self._call.as_fallback(self._fallbacks.pop(0))
+        self._call.record.notes["fallback"] = self._call.model
+        self._avoid.clear()
+        self._transient.clear()
+
+
+def _final(error: GatewayError, *, retried: bool) -> GatewayError:
+    if retried and isinstance(error, BackendError) and error.failure in (Failure.SERVER, Failure.DIED):
+        error.headers["x-should-retry"] = "false"  # Or an SDK's own retries would multiply ours.
+    return error

@@ -1,0 +1,69 @@
+"""Makes one completion, or one stream, of the answers to a call's parts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from llmgate import Usage
+from llmgate.protocol import DONE, Event, choices_of, usage_object
+
+_IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
+
+
+class Merger:
+    """Takes the parts' choices as they come. `indexes` maps a part's own numbering to the client's."""
+
+    def __init__(self, *, chat: bool) -> None:
+        self._chat = chat
+        self._head: dict[str, Any] | None = None
+        self._choices: dict[int, dict[str, Any]] = {}
+        self._announced = 0
+        self._has_role: set[int] = set()
+        self._usage: Usage | None = None
+
+    def add_completion(self, completion: dict[str, Any], indexes: range) -> int:
+        """Returns how many choices it had, since a server may ignore `n`."""
+        self._note_head(completion)
+        choices = sorted(choices_of(completion), key=lambda choice: choice.get("index", 0))
+        for index, choice in zip(indexes, choices, strict=False):
+            self._choices[index] = choice | {"index": index}
+        return min(len(choices), len(indexes))
+
+    def add_chunk(self, chunk: dict[str, Any], indexes: range) -> list[Event]:
+        events = []
+        for choice in choices_of(chunk):
+            if not 0 <= (own := choice.get("index", 0)) < len(indexes):
+                continue
+            self._note_head(chunk)
+            index = indexes[own]
+            # The SDK's stream helper needs choices to first appear in order, so lower ones are opened empty.
+            while self._announced < index:
+                blank = {"delta": {"role": "assistant"}} if self._chat else {"text": ""}
+                events.append(self._event({"index": self._announced, **blank, "finish_reason": None}))
+            events.append(self._event(choice | {"index": index}))
+        return events
+
+    def add_usage(self, usage: Usage) -> None:
+        """The prompt counts once, however many servers read it."""
+        old = self._usage or Usage(usage.prompt_tokens, 0, usage.cached_tokens)
+        completion = old.completion_tokens + usage.completion_tokens
+        self._usage = Usage(old.prompt_tokens, completion, old.cached_tokens, old.estimated or usage.estimated)
+
+    def completion(self) -> dict[str, Any]:
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        return {**(self._head or {}), "choices": choices, "usage": usage_object(self._usage or Usage())}
+
+    def closing_events(self, *, include_usage: bool) -> list[Event]:
+        return [Event.sse(self.completion()), DONE] if include_usage else [DONE]
+
+    def _note_head(self, answer: dict[str, Any]) -> None:
+        self._head = self._head or {key: answer[key] for key in _IDENTITY if key in answer}
+
+    def _event(self, choice: dict[str, Any]) -> Event:
+        index, delta = choice["index"], choice.get("delta")
+        self._announced = max(self._announced, index + 1)
+        if isinstance(delta, dict) and delta.get("role"):
+            if index in self._has_role:  # The SDK would join the two.
+                choice["delta"] = {key: value for key, value in delta.items() if key != "role"}
+            self._has_role.add(index)
+        return Event.sse({**(self._head or {}), "choices": [choice]})

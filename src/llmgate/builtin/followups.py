@@ -1,0 +1,76 @@
+"""A stored response lives on one backend, and all callers reach that with the same key."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from llmgate import Backend, Call, CallNext, GatewayError, Reply, Replying, Seconds, Stage, checked, hookimpl
+from llmgate.protocol import RESPONSES, Event
+
+_LONGEST_ID = 500
+
+
+class Followups:
+    """Sends a `previous_response_id` to the backend that holds it, and only for the caller that made it."""
+
+    stage = Stage.RESUME
+
+    @checked
+    def __init__(self, keep_seconds: Seconds = 30 * 86400) -> None:
+        self._keep_seconds = keep_seconds
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        return self._respond(call, call_next) if call.route.dialect is RESPONSES else call_next(call)
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        holder = call.notes.get("followups")
+        return backends if holder is None else [backend for backend in backends if backend.key == holder]
+
+    @asynccontextmanager
+    async def _respond(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        if (previous := call.get("previous_response_id")) is not None:
+            call = await _pinned(call, previous)
+        async with call_next(call) as reply:
+            if reply.backend is None or call.get("store") is False:
+                yield reply
+            elif reply.stream is None:
+                await self._remember(call, reply.backend, Event(b"", reply.body).json())
+                yield reply
+            else:
+                yield reply.with_events(self._watched(call, reply.backend, reply))
+
+    async def _watched(self, call: Call, backend: Backend, reply: Reply) -> AsyncIterator[Event]:
+        known = False
+        async for event in reply.events():
+            known = known or await self._remember(call, backend, (event.json() or {}).get("response"))
+            yield event
+
+    async def _remember(self, call: Call, backend: Backend, response: object) -> bool:
+        if not (isinstance(response, dict) and isinstance(name := response.get("id"), str)):
+            return False
+        await call.gateway.stores.memos.put(_key(call, name), backend.key.encode(), self._keep_seconds)
+        return True
+
+
+async def _pinned(call: Call, previous: object) -> Call:
+    if not isinstance(previous, str) or len(previous) > _LONGEST_ID:
+        raise _refusal(f"must be a string of at most {_LONGEST_ID} characters")
+    holder = (await call.gateway.stores.memos.get(_key(call, previous)) or b"").decode()
+    if any(backend.key == holder for backend in call.gateway.pool):
+        return call.with_notes(followups=holder)
+    if not holder and not call.gateway.providers("authenticate"):
+        return call  # There is only one caller, so the backend may be asked.
+    message = f"Previous response with id {previous!r} not found. Send the whole conversation in `input`."
+    raise GatewayError(400, message, code="previous_response_not_found", param="previous_response_id")
+
+
+def _key(call: Call, response_id: str) -> str:
+    return f"followups/{json.dumps([call.caller.name, response_id[:_LONGEST_ID]])}"
+
+
+def _refusal(problem: str) -> GatewayError:
+    return GatewayError(400, f"`previous_response_id` {problem}.", code="invalid_request", param="previous_response_id")

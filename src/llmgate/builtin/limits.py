@@ -1,0 +1,214 @@
+"""Caps each caller's calls and tokens."""
+
+from __future__ import annotations
+
+import json
+import math
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager
+from fnmatch import fnmatchcase
+
+from msgspec import Struct, structs
+
+from llmgate import (
+    Backend,
+    BackendError,
+    Call,
+    CallNext,
+    Count,
+    Gateway,
+    GatewayError,
+    Hold,
+    Quota,
+    Reply,
+    Replying,
+    Stage,
+    checked,
+    hookimpl,
+)
+
+_SECONDS = {"calls_at_once": None, "calls_per_minute": 60, "tokens_per_minute": 60, "tokens_per_day": 86400}
+_NEVER_REACHED = 10**14
+_MOST_CALLERS_AT_HAND = 10_000
+
+
+class Caps(Struct, frozen=True, kw_only=True):
+    calls_at_once: Count | None = None
+    calls_per_minute: Count | None = None
+    tokens_per_minute: Count | None = None
+    tokens_per_day: Count | None = None
+
+
+class CallerCaps(Caps, frozen=True, kw_only=True):
+    """What one caller has in place of the usual."""
+
+    models: dict[str, Caps] = {}
+    unlimited: bool = False
+
+
+class Cap(Struct, frozen=True):
+    option: str
+    pattern: str | None
+    """The models that it counts. None is all."""
+    limit: int
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.option.startswith("tokens") else "requests"
+
+
+class RateLimits:
+    """Limits each caller's calls at once, calls a minute, and tokens a minute and a day."""
+
+    stage = Stage.GUARD
+
+    @checked
+    def __init__(
+        self,
+        calls_at_once: Count | None = None,
+        calls_per_minute: Count | None = None,
+        tokens_per_minute: Count | None = None,
+        tokens_per_day: Count | None = None,
+        models: Mapping[str, Caps] | None = None,
+        callers: Mapping[str, CallerCaps] | None = None,
+        assumed_output: Count = 256,
+    ) -> None:
+        usual = Caps(
+            calls_at_once=calls_at_once,
+            calls_per_minute=calls_per_minute,
+            tokens_per_minute=tokens_per_minute,
+            tokens_per_day=tokens_per_day,
+        )
+        self._usual = _merged({None: usual}, models or {})
+        self._by_caller = {
+            name: _merged({None: own}, own.models)
+            if own.unlimited
+            else _merged({None: usual}, models or {}, {None: own}, own.models)
+            for name, own in (callers or {}).items()
+        }
+        self._assumed_output = assumed_output
+        self._quotas: dict[str, dict[Quota, Cap]] = {}
+        self._name = ""
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        caps = self._caps(call)
+        return self._counted(call, call_next, caps) if caps and call.route.loads_model else call_next(call)
+
+    @asynccontextmanager
+    async def _counted(self, call: Call, call_next: CallNext, caps: dict[Quota, Cap]) -> AsyncIterator[Reply]:
+        rates, (hold, caps) = call.gateway.stores.rates, self._hold(call, caps)
+        of_tokens = {quota: cap for quota, cap in caps.items() if cap.unit == "tokens"}
+        try:
+            if not await rates.reserve(hold):
+                raise _refusal(hold, caps)
+            async with call_next(call.with_metering() if of_tokens else call) as reply:
+                yield reply.with_headers(_headers(hold, caps))
+        except BackendError as error:
+            error.headers |= _headers(hold, caps)
+            raise
+        finally:
+            rates.settle(hold, {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
+
+    @hookimpl
+    async def check(self, gateway: Gateway) -> list[str]:
+        known = {caller.name for caller in await gateway.callers()}
+        return [f"no key is named {name!r}." for name in self._by_caller if known and name not in known]
+
+    def _caps(self, call: Call) -> dict[Quota, Cap]:
+        caller = call.caller.name
+        if (caps := self._quotas.get(caller)) is None:
+            if len(self._quotas) >= _MOST_CALLERS_AT_HAND:
+                self._quotas.clear()
+            # The plugin may be listed twice, and each counts for itself.
+            self._name = self._name or next((p.name for p in call.gateway.plugins if p.instance is self), "limits")
+            caps = self._quotas[caller] = {
+                Quota(json.dumps([self._name, caller, cap.pattern, cap.option]), cap.limit, _SECONDS[cap.option]): cap
+                for cap in self._by_caller.get(caller, self._usual)
+            }
+        return caps
+
+    def _hold(self, call: Call, caps: Mapping[Quota, Cap]) -> tuple[Hold, dict[Quota, Cap]]:
+        amounts, held = {}, {}
+        for quota, cap in caps.items():
+            covered = cap.pattern is None or _covers(cap.pattern, call.model, call.gateway.pool)
+            if covered and cap.unit == "tokens":
+                estimate = call.estimate(self._assumed_output)
+                # An estimate is no ground to refuse a call for ever: it runs alone, in an empty window.
+                amount = max(min(estimate.prompt_tokens + estimate.completion_tokens, quota.limit), 1)
+            elif cap.unit == "tokens":
+                # It cannot refuse this call, but is charged if the call falls back to one of its models.
+                quota, amount = Quota(quota.key, _NEVER_REACHED, quota.seconds), 0
+            elif covered:
+                amount = 1
+            else:
+                continue
+            amounts[quota], held[quota] = amount, cap
+        return Hold(amounts), held
+
+
+def _merged(*layers: Mapping[None, Caps] | Mapping[str, Caps]) -> list[Cap]:
+    """A later layer's cap replaces an earlier one's for the same option and models."""
+    limits = {
+        (option, pattern): limit
+        for layer in layers
+        for pattern, caps in layer.items()
+        for option, limit in structs.asdict(caps).items()
+        if option in _SECONDS and limit is not None
+    }
+    return [Cap(option, pattern, limit) for (option, pattern), limit in limits.items()]
+
+
+def _covers(pattern: str, model: str, backends: Iterable[Backend]) -> bool:
+    """Whether the glob matches any name of a model, or with no model, any model that these backends have."""
+    names = {model} if model else set()
+    for backend in backends:
+        names.update([backend.aliases.get(model, model)] if model else backend.models)
+    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+
+
+def _spent(call: Call, cap: Cap) -> int:
+    pool = call.gateway.pool
+    return sum(
+        attempt.usage.prompt_tokens + attempt.usage.completion_tokens
+        for attempt in call.record.attempts
+        if cap.pattern is None or _covers(cap.pattern, attempt.model, filter(None, [pool.get(attempt.backend)]))
+    )
+
+
+def _refusal(hold: Hold, caps: Mapping[Quota, Cap]) -> GatewayError:
+    def wait(quota: Quota) -> float:
+        return hold.counts[quota][1] - time.time() if quota.seconds else 1
+
+    full = [quota for quota, amount in hold.amounts.items() if hold.counts[quota][0] + amount > quota.limit]
+    quota = max(full, key=wait)
+    cap, seconds = caps[quota], max(wait(quota), 0.001)
+    scope = f" on {cap.pattern!r}" if cap.pattern else ""
+    asked = f", and this call may need {hold.amounts[quota]}" if cap.unit == "tokens" else ""
+    message = (
+        f"This caller is at its limit of {cap.limit} {cap.option.replace('_', ' ')}{scope} ({cap.option}): "
+        f"{hold.counts[quota][0]} are in use{asked}. Try again in {math.ceil(seconds)} s."
+    )
+    return GatewayError(429, message, code="rate_limit_exceeded", retry_after=seconds, headers=_headers(hold, caps))
+
+
+def _headers(hold: Hold, caps: Mapping[Quota, Cap]) -> dict[str, str]:
+    """OpenAI's, for the quota of each unit that has the least left."""
+    headers = {}
+    for quota in sorted(filter(hold.amounts.get, hold.amounts), key=lambda quota: hold.counts[quota][0] - quota.limit):
+        (count, resets), unit = hold.counts[quota], caps[quota].unit
+        headers[f"x-ratelimit-limit-{unit}"] = str(quota.limit)
+        headers[f"x-ratelimit-remaining-{unit}"] = str(max(quota.limit - count, 0))
+        headers[f"x-ratelimit-reset-{unit}"] = "".join(_duration(resets - time.time() if quota.seconds else 1))
+    return headers
+
+
+def _duration(seconds: float) -> Iterator[str]:
+    """As in `1h0m5s`."""
+    minutes, whole = divmod(max(math.ceil(seconds), 0), 60)
+    if minutes >= 60:
+        yield f"{minutes // 60}h"
+    if minutes:
+        yield f"{minutes % 60}m"
+    yield f"{whole}s"

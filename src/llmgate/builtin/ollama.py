@@ -1,0 +1,82 @@
+"""Ollama's routes about models, answered for the whole pool."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from llmgate import Backend, BackendError, Gateway, ModelRoute, __version__, hookimpl
+from llmgate.protocol import OLLAMA
+
+_SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False)
+_CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, ("ollama",))
+_PATIENCE_SECONDS = 2
+Json = dict[str, Any]
+
+
+class Ollama:
+    """Answers /api/tags, /api/show, /api/ps and /api/version with what Ollama's own routes can serve."""
+
+    @hookimpl
+    def endpoints(self) -> list[Route | ModelRoute]:
+        return [Route("/api/tags", _tags), Route("/api/ps", _running), Route("/api/version", _version), _SHOW]
+
+
+async def _tags(request: Request) -> JSONResponse:
+    # A model stays listed while its backends are down, as in /v1/models.
+    unknown = {"modified_at": "1970-01-01T00:00:00Z", "size": 0, "digest": "", "details": {}}
+    found = await _described(request, "/api/tags")
+    return JSONResponse({"models": [unknown | (about or {}) | _named(name) for name, about in found.items()]})
+
+
+async def _running(request: Request) -> JSONResponse:
+    found = await _described(request, "/api/ps")
+    return JSONResponse({"models": [about | _named(name) for name, about in found.items() if about]})
+
+
+async def _version(request: Request) -> JSONResponse:
+    """The oldest, since a client uses it to decide which features it may count on."""
+    answers = await _ask(request.app, [backend for backend in request.app.pool if backend.has(_CHAT)], "/api/version")
+    versions = [answer["version"] for answer in answers.values() if isinstance(answer.get("version"), str)]
+    oldest = min(versions, key=lambda text: [int(part) for part in re.findall(r"\d{1,9}", text)], default="0.0.0")
+    return JSONResponse({"version": oldest, "llmgate": __version__})
+
+
+async def _described(request: Request, path: str) -> dict[str, Json | None]:
+    """Each name that the caller may use on Ollama's routes, with what a backend says of it at `path`."""
+    gateway: Gateway = request.app
+    entries = await gateway.models(request.state.call)
+    answers = await _ask(gateway, {b for entry in entries for b in entry["backends"] if b.has(_CHAT)}, path)
+    described = {
+        (backend, str(model.get("name"))): {key: value for key, value in model.items() if key != "remote_host"}
+        for backend, answer in answers.items()
+        for model in (answer["models"] if isinstance(answer.get("models"), list) else ())
+        if isinstance(model, dict)
+    }
+    found = {}
+    for entry in entries:
+        if keys := [(b, b.resident(entry["model"])) for b in entry["backends"] if b.has(_CHAT)]:
+            found[entry["id"]] = next((described[key] for key in keys if key in described), None)
+    return found
+
+
+async def _ask(gateway: Gateway, backends: Iterable[Backend], path: str) -> dict[Backend, Json]:
+    async def one(backend: Backend) -> Json:
+        try:
+            answer = (await gateway.pool.fetch(backend, path, timeout=_PATIENCE_SECONDS)).json()
+        except (BackendError, ValueError):
+            return {}
+        return answer if isinstance(answer, dict) else {}
+
+    live = [backend for backend in backends if backend.live]
+    return dict(zip(live, await asyncio.gather(*map(one, live)), strict=True))
+
+
+def _named(name: str) -> Json:
+    return {"name": name, "model": name}

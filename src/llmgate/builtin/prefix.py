@@ -1,0 +1,110 @@
+"""Model names as clients use them: prefixes and aliases."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from llmgate import Backend, Call, Gateway, GatewayError, checked, hookimpl
+
+
+class Rule(Struct, frozen=True, kw_only=True):
+    match: Annotated[str, Meta(min_length=1)]
+    replace: str = ""
+    tags: dict[str, str] = {}
+    """Confines the rule's calls to backends that have all of these."""
+
+
+class Alias(Struct, frozen=True, kw_only=True):
+    model: Annotated[str, Meta(min_length=1)]
+    tags: dict[str, str] = {}
+
+
+class Prefix:
+    """Swaps one prefix of a model's name, or the whole name."""
+
+    @checked
+    def __init__(
+        self, rules: Sequence[Rule] = (), aliases: Mapping[str, str | Alias] | None = None, require: bool = False
+    ) -> None:
+        self._rules = rules
+        self._aliases = {name: Alias(model=to) if isinstance(to, str) else to for name, to in (aliases or {}).items()}
+        self._require = require
+
+    @hookimpl
+    def rewrite(self, call: Call) -> Call:
+        found = self._resolve(call.model)
+        if found is None:
+            if self._require:
+                raise self._refusal(call.model)
+            return call
+        model, tags = found
+        if not model:
+            message = f"The model {call.model!r} is only a prefix. Put a model's name after it."
+            raise GatewayError(400, message, code="invalid_request", param="model")
+        call = call.with_model(model)
+        return call.with_notes(prefix_tags=(*call.notes.get("prefix_tags", ()), *tags.items())) if tags else call
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        wanted = call.notes.get("prefix_tags")
+        return _tagged(backends, wanted) if wanted else backends
+
+    @hookimpl
+    def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Lists each name that `rewrite` would take to a model, and no other."""
+        entries = {entry["id"]: entry for entry in models}
+        names = [*entries, *self._aliases]
+        for rule in self._rules:
+            names += [rule.match + name.removeprefix(rule.replace) for name in entries if name.startswith(rule.replace)]
+        shown = []
+        for name in dict.fromkeys(names):
+            found = self._resolve(name)
+            if found is None and not self._require:
+                shown.append(entries[name])
+            elif found is not None and (entry := entries.get(found[0])):
+                backends = _tagged(entry.get("backends", []), tuple(found[1].items()))
+                if backends or not found[1]:
+                    shown.append(entry | {"id": name, "backends": backends})
+        return shown
+
+    @hookimpl
+    async def check(self, gateway: Gateway) -> list[str]:
+        limited = [caller for caller in await gateway.callers() if caller.models is not None]
+        warnings = []
+        for rule in self._rules:
+            if rule.tags and not _tagged(list(gateway.pool), tuple(rule.tags.items())):
+                warnings.append(f"no backend has the tags of the rule for {rule.match!r}, unless a plugin adds one.")
+            allowed = [c.name for c in limited if any(glob.startswith(rule.match) for glob in c.models or ())]
+            if allowed and not rule.tags:
+                warnings.append(
+                    f"the rule for {rule.match!r} names no backend tags, so {', '.join(map(repr, allowed))} "
+                    f"can reach every backend through it. Give the rule `tags`."
+                )
+        return warnings
+
+    def _resolve(self, name: str) -> tuple[str, dict[str, str]] | None:
+        if alias := self._aliases.get(name):
+            return alias.model, alias.tags
+        for rule in self._rules:
+            if name.startswith(rule.match):
+                rest = name[len(rule.match) :]
+                return rest and rule.replace + rest, rule.tags
+        return None
+
+    def _refusal(self, name: str) -> GatewayError:
+        prefixes = " or ".join(repr(rule.match) for rule in self._rules)
+        if not name:
+            return GatewayError(
+                400, "This gateway needs a `model` on every call.", code="invalid_request", param="model"
+            )
+        hint = f"Names here start with {prefixes}." if prefixes else "GET /v1/models lists the models."
+        return GatewayError(
+            404, f"The model {name[:200]!r} does not exist. {hint}", code="model_not_found", param="model"
+        )
+
+
+def _tagged(backends: list[Backend], wanted: Sequence[tuple[str, str]]) -> list[Backend]:
+    return [backend for backend in backends if all(backend.tags.get(tag) == value for tag, value in wanted)]

@@ -1,0 +1,172 @@
+"""Asks several replicas, and returns what most of them say."""
+
+from __future__ import annotations
+
+import pkgutil
+import re
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping
+from contextlib import asynccontextmanager
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from llmgate import (
+    Call,
+    CallNext,
+    ConfigError,
+    Count,
+    GatewayError,
+    ModelRoute,
+    Reply,
+    Replying,
+    Stage,
+    checked,
+    hookimpl,
+)
+from llmgate.builtin.vote.meaning import frozen, meaning
+from llmgate.builtin.vote.poll import Ballot, Poll
+from llmgate.protocol import OPENAI, completion_events, usage_object
+
+HEADER = "x-llmgate-redundancy"
+_REQUEST_CHAT = ModelRoute("/v1/request", "chat", OPENAI, upstream="/v1/chat/completions")
+_REQUEST_TEXT = ModelRoute("/v1/request", "completions", OPENAI, upstream="/v1/completions")
+_REQUEST_SIZE = 3
+
+
+class Vote:
+    """Returns the answer that most replicas agree on."""
+
+    stage = Stage.VOTE
+
+    @checked
+    def __init__(
+        self,
+        models: Mapping[str, Count] | None = None,
+        extract: str | None = None,
+        compare: Any = None,
+        distinct: bool = False,
+        wait: Literal["decided", "all"] = "decided",
+        require: Literal["plurality", "majority"] = "plurality",
+    ) -> None:
+        self._models = models or {}
+        self._distinct = distinct
+        self._wait_for_all = wait == "all"
+        self._majority = require == "majority"
+        self._compare = _comparer(extract, compare)
+
+    @hookimpl
+    def endpoints(self) -> list[ModelRoute]:
+        return [_REQUEST_CHAT]
+
+    @hookimpl
+    def rewrite(self, call: Call) -> Call:
+        size = self._redundancy(call)
+        call = call.without("redundancy")
+        return call if size == 1 else call.with_claim(copies=call.claim.copies * size).with_notes(ballots=size)
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        size = call.notes.get("ballots", 1)
+        if size == 1 and call.route is not _REQUEST_CHAT:
+            return call_next(call)
+        return self._vote(call, call_next, size)
+
+    def _redundancy(self, call: Call) -> int:
+        asked = call.get("redundancy")
+        if asked is None and (header := call.headers.get(HEADER)) is not None:
+            asked = int(header) if re.fullmatch(r"[0-9]{1,9}", header.strip()) else header
+        if call.route.dialect is not OPENAI:
+            if asked is not None:
+                raise _invalid(f"A vote is served for chat completions and completions, not for {call.path}.")
+            return 1
+        if call.route is _REQUEST_CHAT and call.stream:
+            raise _invalid("/v1/request does not stream. For a stream, send `redundancy` to /v1/chat/completions.")
+        if asked is None:
+            names = (call.requested_model, call.model)
+            defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
+            asked = next(defaults, _REQUEST_SIZE if call.route is _REQUEST_CHAT else 1)
+        if type(asked) is not int or asked < 1:
+            raise _invalid("`redundancy` must be a positive integer.")
+        if asked * call.choices > (limit := call.gateway.limits.choices):
+            raise _invalid(f"`n` times `redundancy` is above {limit} (limits.choices).", "limit_exceeded")
+        return asked
+
+    @asynccontextmanager
+    async def _vote(self, call: Call, call_next: CallNext, size: int) -> AsyncIterator[Reply]:
+        poll, show_all = Poll(size, self._compare), call.route is _REQUEST_CHAT
+        tally = poll.tally
+
+        def enough() -> bool:
+            return not tally.pending if show_all or self._wait_for_all else tally.decided(majority=self._majority)
+
+        # A plain ballot can be retried however late it fails.
+        ballots = call.without("stream", "stream_options")
+        if show_all and "prompt" in call.body and "messages" not in call.body:
+            ballots = ballots.with_route(_REQUEST_TEXT)
+        await poll.run(ballots, call_next, distinct=self._distinct, enough=enough)
+
+        result = call.record.notes["vote"] = _result(call, poll)
+        score = f"{len(tally.winners)}/{size}"
+        headers = {"x-llmgate-vote": score, "x-llmgate-vote-backends": str(result["backends"])}
+        answered = [ballot for ballot in poll.ballots if ballot.completion is not None]
+        if not answered:
+            raise next((b.error for b in poll.ballots if b.error), _split(score, headers))
+        if self._majority and not tally.has_majority:
+            raise _split(score, headers)
+        winner = poll.ballots[tally.winners[0]] if tally.winners else answered[0]
+        assert winner.reply is not None and winner.completion is not None
+        completion = winner.completion | {"usage": usage_object(call.record.usage)}
+        if call.stream or call.client.started:
+            completion["llmgate"] = {"vote": score, "backends": result["backends"]}
+        reply = winner.reply.with_headers(headers)
+        if show_all:
+            responses = [_shown(ballot) for ballot in poll.ballots]
+            yield reply.with_json({"redundancy": size, "majority_response": completion, "responses": responses})
+        elif call.stream:
+            options = call.get("stream_options")
+            wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
+            yield reply.with_events(completion_events(completion, include_usage=wants_usage))
+        else:
+            yield reply.with_json(completion)
+
+
+def _result(call: Call, poll: Poll) -> dict[str, Any]:
+    winners = poll.tally.winners
+    return {
+        "asked": len(poll.ballots),
+        "agreed": len(winners),
+        "backends": len({attempt.backend for attempt in call.record.attempts if attempt.outcome != "failed"}),
+        "winners": [poll.ballots[number].backend for number in winners],
+        "dissenters": [b.backend for number, b in enumerate(poll.ballots) if b.counted and number not in winners],
+        "abstained": len(poll.ballots) - poll.tally.pending - sum(ballot.counted for ballot in poll.ballots),
+    }
+
+
+def _shown(ballot: Ballot) -> dict[str, Any]:
+    return OPENAI.error_body(ballot.error) if ballot.error else ballot.completion or {}
+
+
+def _comparer(extract: str | None, compare: Any) -> Callable[[dict[str, Any]], Hashable | None]:
+    if compare is None:
+        try:
+            pattern = None if extract is None else re.compile(extract)
+        except re.error as error:
+            raise ConfigError(f"extract is not a regular expression: {error}.") from None
+        return lambda completion: meaning(completion, pattern)
+    if extract is not None:
+        raise ConfigError("give `extract` or `compare`, not both.")
+    try:
+        function = pkgutil.resolve_name(compare) if isinstance(compare, str) else compare
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ConfigError(f"compare must name a function, as in 'module:function': {error}.") from None
+    if not callable(function):
+        raise ConfigError("compare must be a function, or name one as in 'module:function'.")
+    return lambda completion: frozen(function(completion))
+
+
+def _invalid(message: str, code: str = "invalid_request") -> GatewayError:
+    return GatewayError(400, message, code=code, param="redundancy")
+
+
+def _split(score: str, headers: dict[str, str]) -> GatewayError:
+    message = f"The vote found no majority: the most ballots that agreed were {score}."
+    return GatewayError(502, message, code="no_majority", headers=headers | {"x-should-retry": "false"})

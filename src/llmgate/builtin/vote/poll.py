@@ -1,0 +1,76 @@
+"""Runs one vote's ballots."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Reply, fan_out
+from llmgate.builtin.vote.tally import Tally
+
+
+@dataclass
+class Ballot:
+    reply: Reply | None = None
+    completion: dict[str, Any] | None = None
+    counted: bool = False
+    error: GatewayError | None = None
+
+    @property
+    def backend(self) -> str | None:
+        backend = self.reply.backend if self.reply else getattr(self.error, "backend", None)
+        return backend.name if backend else None
+
+
+class Poll:
+    def __init__(self, size: int, compare: Callable[[dict[str, Any]], Hashable | None]) -> None:
+        self.ballots = [Ballot() for _ in range(size)]
+        self.tally = Tally(size)
+        self._compare = compare
+        self._news = asyncio.Event()
+
+    async def run(self, call: Call, call_next: CallNext, *, distinct: bool, enough: Callable[[], bool]) -> None:
+        """A ballot lets go of its slot as soon as it has its answer, so no mix of votes can deadlock."""
+        call = call.with_claim(group=Group(len(self.ballots), strict=distinct))
+        async with fan_out() as tasks:
+            for number in range(len(self.ballots)):
+                tasks.start_soon(self._cast, number, call, call_next)
+            while not enough():
+                await self._news.wait()
+                self._news.clear()
+
+    async def _cast(self, number: int, call: Call, call_next: CallNext) -> None:
+        ballot = self.ballots[number]
+        try:
+            async with call_next(call) as reply:
+                completion = _completion(reply)
+        except GatewayError as error:
+            if error.code == "too_few_backends":
+                raise
+            ballot.error = error
+            self.tally.abstain()
+        else:
+            ballot.reply, ballot.completion = reply, completion
+            if (answer := self._compare(completion)) is None:
+                self.tally.abstain()
+            else:
+                ballot.counted = True
+                self.tally.cast(number, answer)
+        self._news.set()
+
+
+def _completion(reply: Reply) -> dict[str, Any]:
+    """One server's nonsense must cost only its own ballot."""
+    try:
+        completion: dict[str, Any] = reply.json()
+        if completion["choices"] and all(
+            isinstance(choice.get("message", {}), dict) for choice in completion["choices"]
+        ):
+            return completion
+    except (ValueError, LookupError, TypeError, AttributeError):
+        pass
+    error = BackendError(Failure.SERVER, "A backend's answer is not a completion.")
+    error.backend = reply.backend
+    raise error
