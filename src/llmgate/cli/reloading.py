@@ -1,0 +1,59 @@
+"""Reloads a served gateway on SIGHUP, or when its file changes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import signal
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from llmgate import ConfigError, Gateway, fan_out
+
+logger = logging.getLogger("llmgate")
+_POLL_SECONDS = 0.3
+
+
+@contextlib.asynccontextmanager
+async def reloading(gateway: Gateway, *, watch: bool) -> AsyncIterator[None]:
+    asked = asyncio.Event()
+    async with fan_out() as tasks:
+        tasks.start_soon(_reload_when, asked, gateway)
+        if watch and gateway.source is not None:
+            tasks.start_soon(_watch, gateway.source, _contents(gateway.source), asked)
+        if hasattr(signal, "SIGHUP"):
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, asked.set)
+        yield
+
+
+async def _reload_when(asked: asyncio.Event, gateway: Gateway) -> None:
+    while await asked.wait():
+        asked.clear()
+        try:
+            await gateway.reload()
+        except ConfigError as error:
+            logger.error("%s The old configuration stays.", error)
+        except Exception:
+            logger.exception("The reload failed. The old configuration stays.")
+        else:
+            logger.info("Reloaded %s.", gateway.source)
+
+
+async def _watch(path: Path, loaded: bytes, asked: asyncio.Event) -> None:
+    last = loaded
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        now = _contents(path)
+        # Only once it has stopped changing: half of a file that is being saved may lack its `auth`.
+        if now and now == last != loaded:
+            loaded = now
+            asked.set()
+        last = now
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
