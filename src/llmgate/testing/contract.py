@@ -1,0 +1,126 @@
+"""Checks what every plugin owes the gateway, whatever it is for."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import inspect
+import itertools
+import os
+import stat
+from collections.abc import Mapping
+from typing import Any
+
+from llmgate import Backend, Call, hookimpl
+from llmgate.testing.harness import Rig, rig
+from llmgate.testing.script import Answer, Refusal
+from llmgate.testing.server import SimulatedServer, Step
+from llmgate.testing.sockets import until
+
+_PATIENCE = 3.0
+_ROUTE_RUNS = 12
+_SLOT_HELD = "a slot is still held; enter `call_next` only with `async with`, and let cancellation pass"
+
+
+async def check_plugin(
+    plugin: object,
+    *,
+    headers: Mapping[str, str] | None = None,
+    fields: Mapping[str, Any] | None = None,
+    tags: Mapping[str, str] | None = None,
+) -> None:
+    """Drives a plugin through success, failure, retry and hang-up, and raises `AssertionError` with what it broke.
+
+    `headers` and `fields` go into each chat request, and `tags` onto each backend, for a plugin that needs them.
+    """
+    tasks, sockets = asyncio.all_tasks(), _open_sockets()
+    echo, problems = _RouteEcho(plugin), list[str]()
+    servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {})}) for _ in range(3)]
+    async with rig(*servers, plugins=[echo, plugin]) as test:
+        test.client.headers.update(headers or {})
+        for (name, steps), stream in itertools.product(_scenarios().items(), (False, True)):
+            found = await _run(test, *steps, {**(fields or {}), "stream": stream})
+            problems += [f"{name}, {'streamed' if stream else 'plain'}: {problem}" for problem in found]
+            if _SLOT_HELD in found:
+                break  # With a slot gone, nothing after this would mean much.
+    if echo.differed:
+        problems.append("route gave different lists for one call; move counters and randomness out of it")
+    with contextlib.suppress(AssertionError):
+        await until(lambda: asyncio.all_tasks() <= tasks and _open_sockets() <= sockets, timeout=1)
+    for task in asyncio.all_tasks() - tasks:
+        problems.append(
+            f"a task outlived the gateway: {getattr(task.get_coro(), '__qualname__', task)}; stop it in `lifespan`"
+        )
+        task.cancel()
+    if leaked := _open_sockets() - sockets:
+        problems.append(f"{len(leaked)} socket(s) outlived the gateway; close them in `lifespan`")
+    if problems:
+        raise AssertionError("\n- ".join([f"{type(plugin).__name__} broke the plugin contract:", *problems]))
+
+
+def _scenarios() -> dict[str, tuple[Step, Step, bool]]:
+    """What the first try meets, what later ones do, and whether the client hangs up."""
+    silent, stalled = Answer(hold=asyncio.Event()), Answer(after=2, hold=asyncio.Event())
+    return {
+        "success": (Answer(), Answer(), False),
+        "a refusal": (Refusal(400), Refusal(400), False),
+        "a retry": (Refusal(500), Answer(), False),
+        "failure everywhere": (Refusal(500), Refusal(500), False),
+        "an answer cut short": (Answer(after=2, fault="stop"), Answer(), False),
+        "a hang-up before the answer": (silent, silent, True),
+        "a hang-up during the answer": (stalled, stalled, True),
+    }
+
+
+async def _run(test: Rig, first: Step, rest: Step, hangs_up: bool, fields: dict[str, Any]) -> list[str]:
+    steps, before, problems = [first], len(test.records), []
+    for server in test.servers:
+        server.answer = lambda request: steps.pop() if steps else rest
+    call = asyncio.create_task(test.chat(f"Call number {before}", **fields))
+    try:
+        await until(lambda: call.done() or (hangs_up and not steps), _PATIENCE)
+    except AssertionError:
+        problems.append("the call never ended")
+    if hangs_up:
+        await asyncio.wait([call], timeout=0.05)  # Time for the first events to pass through the plugin.
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    try:
+        await until(lambda: len(test.records) > before, _PATIENCE)
+        async with asyncio.timeout(_PATIENCE):
+            await test.idle()
+    except (AssertionError, TimeoutError):
+        problems.append(_SLOT_HELD)
+    problems += [f"{record.error}" for record in test.records[before:] if record.code == "internal_error"]
+    return problems
+
+
+class _RouteEcho:
+    """Runs just before the plugin, and asks its `route` the same thing several times."""
+
+    def __init__(self, plugin: object) -> None:
+        self._plugin = plugin
+        self.differed = False
+
+    @hookimpl
+    async def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        route: Any = getattr(self._plugin, "route", None)
+        answers = []
+        for _ in range(_ROUTE_RUNS if hasattr(route, "llmgate_impl") else 0):
+            given = {"call": call.with_claim(savings={}, reasons={}), "backends": backends.copy()}
+            with contextlib.suppress(Exception):  # The real run, which comes next, reports it.
+                answer = route(*(given[name] for name in inspect.signature(route).parameters))
+                answers.append(await answer if inspect.isawaitable(answer) else answer)
+        self.differed |= any(answer != answers[0] for answer in answers)
+        return backends
+
+
+def _open_sockets() -> set[int]:
+    """Their inodes. Empty where the system has no /dev/fd."""
+    found = set()
+    with contextlib.suppress(OSError):
+        for name in os.listdir("/dev/fd"):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK((about := os.fstat(int(name))).st_mode):
+                    found.add(about.st_ino)
+    return found

@@ -1,0 +1,51 @@
+"""What each kind of simulated server says about itself, and how it spells an error."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from llmgate.testing.server import SimulatedServer
+
+_OWNERS = {"llama.cpp": "llamacpp", "ollama": "library"}
+
+
+def describe(server: SimulatedServer, path: str, query: str) -> dict[str, Any] | None:
+    """The answer to a GET, or None where this kind has no such route."""
+    kind, loaded = server.kind, server.engine.loaded
+    if path == "/v1/models":
+        return {"object": "list", "data": [_model(server, name) for name in server.models]}
+    if path == "/health" and kind in ("llama.cpp", "vllm", "sglang"):
+        return {"status": "ok"}
+    if path == "/props" and kind == "llama.cpp":
+        if server.max_models and "model=" not in query:
+            return {"role": "router", "max_instances": server.max_models}
+        return {"total_slots": server.slots, "default_generation_settings": {"n_ctx": server.context}}
+    if path == "/v1/loads" and kind == "sglang":
+        return {"loads": [{"num_running_reqs": server.active, "max_running_requests": server.slots}]}
+    if kind == "ollama":
+        tags = [{"name": name, "model": name, "size": 1000, "digest": "0" * 64} for name in server.models]
+        standing = {"context_length": server.context, "expires_at": "2100-01-01T00:00:00Z"}
+        running = [tag | standing for tag in tags if tag["name"] in loaded]
+        answers: dict[str, dict[str, Any]] = {
+            "/api/version": {"version": "0.12.0"},
+            "/api/tags": {"models": tags},
+            "/api/ps": {"models": running},
+        }
+        return answers.get(path)
+    return None
+
+
+def _model(server: SimulatedServer, name: str) -> dict[str, Any]:
+    entry: dict[str, Any] = {"id": name, "object": "model", "owned_by": _OWNERS.get(server.kind, server.kind)}
+    if server.kind in ("vllm", "sglang"):
+        entry["max_model_len"] = server.context
+    if server.kind == "llama.cpp" and server.max_models:
+        entry["status"] = {"value": "loaded" if name in server.engine.loaded else "unloaded"}
+    return entry
+
+
+def error_body(kind: str, status: int, message: str) -> dict[str, Any]:
+    error_type = "invalid_request_error" if status < 500 else "server_error"
+    error = {"message": message, "type": error_type, "code": None if kind in ("ollama", "openai") else status}
+    return {"object": "error", **error} if kind == "sglang" else {"error": error}

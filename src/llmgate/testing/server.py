@@ -1,0 +1,265 @@
+from __future__ import annotations
+
+import asyncio
+import json
+import random
+import re
+import zlib
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from contextlib import aclosing
+from time import monotonic
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from llmgate.protocol import Event
+from llmgate.routes import MODEL_ROUTES, Kind
+from llmgate.testing.engine import Engine, Slot, Tokens, encode
+from llmgate.testing.facade import describe, error_body
+from llmgate.testing.script import Answer, Received, Refusal
+from llmgate.testing.wire import WIRES, Chat, Job
+
+Step = Answer | Refusal | str
+DEFAULT_ANSWER = "This is a simulated answer. No model was asked."
+_ROUTES = {route.path for route in MODEL_ROUTES} | {"/tokenize", "/api/show"}
+_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
+
+
+class SimulatedServer:
+    """A model server with no model, as an ASGI app. A token is a word, and a rate of None takes no time.
+
+    It answers as scripted, then as `answer` says: one step for every call, or a function of the request's JSON.
+    """
+
+    def __init__(
+        self,
+        models: Sequence[str] = ("sim",),
+        *,
+        kind: Kind = "llama.cpp",
+        slots: int | None = 4,
+        context: int = 32768,
+        prefill_rate: float | None = None,
+        decode_rate: float | None = None,
+        tokens_per_event: int = 1,
+        host_cache_tokens: int = 100_000,
+        max_models: int | None = None,
+        load_seconds: float = 0,
+        api_key: str | None = None,
+        answer: Step | Callable[[dict[str, Any]], Step] = DEFAULT_ANSWER,
+    ) -> None:
+        self.models = list(models)
+        self.kind = kind
+        self.slots = slots
+        self.context = context
+        self.prefill_rate = prefill_rate
+        self.decode_rate = decode_rate
+        self.tokens_per_event = tokens_per_event
+        self.max_models = max_models or (1 if kind == "ollama" else None)
+        self.api_key = api_key
+        self.answer = answer
+        self.loading = False
+        """While set, every route answers 503."""
+        self.engine = Engine(slots, host_cache_tokens, self.max_models, load_seconds)
+        self.requests: deque[Received] = deque(maxlen=10_000)
+        self.active = 0
+        """The slots asked of it now, by running and waiting calls together."""
+        self.peak = 0
+        self.hang_ups = 0
+        self.computed_tokens = 0
+        """Prompt tokens that were not in its cache."""
+        self._script: deque[Step] = deque()
+
+    def script(self, *steps: Step) -> None:
+        """What to do with the next calls, in order."""
+        self._script.extend(steps)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return
+        request = Request(scope, receive)
+        try:
+            body = await request.body()
+        except ClientDisconnect:
+            return
+        work, hang_up = asyncio.ensure_future(self._serve(request, body, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hang_up.cancel()
+            work.cancel()
+            await asyncio.wait([work, hang_up])
+        if not work.cancelled():
+            work.result()
+
+    async def _serve(self, request: Request, body: bytes, send: Send) -> None:
+        path, outcome = request.url.path, self._gatekeeper(request)
+        if outcome is None and request.method == "GET" and (about := describe(self, path, request.url.query)):
+            outcome = JSONResponse(about)
+        if outcome is None and request.method == "GET" and path in ("/props", "/api/version", "/health"):
+            outcome = Refusal(404, "File Not Found")
+        if outcome is None:
+            fields = json.loads(body) if body.lstrip().startswith(b"{") else {}
+            self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
+            outcome = (
+                await self._work(path, fields, send)
+                if request.method == "POST" and path in _ROUTES
+                else Refusal(404, "Not Found")
+            )
+        if isinstance(outcome, Refusal):
+            if outcome.hold is not None:
+                await outcome.hold.wait()
+            outcome = JSONResponse(
+                error_body(self.kind, outcome.status, outcome.message), outcome.status, outcome.headers
+            )
+        if outcome is not None:
+            await outcome(request.scope, request.receive, send)
+
+    def _gatekeeper(self, request: Request) -> Response | Refusal | None:
+        if self.loading:
+            return Refusal(503, "Loading model")
+        if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
+            return Refusal(401, f"Incorrect API key: {request.headers.get('authorization')}")
+        return None
+
+    async def _work(self, path: str, fields: dict[str, Any], send: Send) -> Response | Refusal | None:
+        prompt = encode(word for name in _PROMPT_FIELDS for word in _words(fields.get(name)))
+        if path == "/tokenize":
+            tokens = list(map(ord, prompt if self.kind == "vllm" else encode(_tokens(fields.get("content", "")))))
+            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
+        if path == "/api/show":
+            return JSONResponse({"capabilities": ["completion", "tools"], "model_info": {}, "details": {}})
+        step = self._script.popleft() if self._script else self.answer(fields) if callable(self.answer) else self.answer
+        if isinstance(step, Refusal):
+            return step
+        model, count = fields.get("model", self.models[0]), 1 if self.kind == "ollama" else fields.get("n") or 1
+        if (self.kind != "llama.cpp" or self.max_models) and not {model, f"{model}:latest"} & set(self.models):
+            return Refusal(404, f"model '{model}' not found")
+        messages = fields.get("messages", [])
+        if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
+            return Refusal(400, "messages must be a list of objects")
+        if "embed" in path and "input" not in fields:
+            return Refusal(400, "input is required")
+        if len(prompt) > self.context:
+            return Refusal(400, f"the request ({len(prompt)} tokens) exceeds the available context size")
+        width = count if self.kind == "llama.cpp" else 1
+        if width > (self.slots or width):
+            return Refusal(400, "n_cmpl cannot be greater than the number of slots")
+        answer = Answer(step) if isinstance(step, str) else step
+        job = self._job(fields, answer, count, len(prompt))
+        self.active += width
+        self.peak = max(self.peak, self.active)
+        try:
+            async with self.engine.slot(model, prompt, width) as (slot, job.cached_tokens):
+                wire = WIRES.get(path, Chat)(job)
+                streams = path in WIRES and fields.get("stream", path.startswith("/api/"))
+                closing = await self._generate(wire, answer, slot, prompt, send if streams else None)
+        except asyncio.CancelledError:
+            self.hang_ups += 1
+            raise
+        finally:
+            self.active -= width
+        if streams:  # Only now, so that a client that has the end finds the slot free.
+            await send({"type": "http.response.body", "body": closing})
+            return None
+        if answer.fault:
+            return Refusal(500, "The simulated server failed.")
+        return JSONResponse(wire.whole()) if path in WIRES else _other_route(path, fields, job)
+
+    def _job(self, fields: dict[str, Any], answer: Answer, count: int, prompt_tokens: int) -> Job:
+        text = answer.text if answer.text is not None else "" if answer.tool_calls else DEFAULT_ANSWER
+        last = (fields.get("messages") or [{}])[-1]
+        if last.get("role") == "assistant" and (self.kind == "llama.cpp" or fields.get("continue_final_message")):
+            text = text.removeprefix(str(last["content"]))
+        limit = fields.get("max_tokens") or fields.get("max_output_tokens")
+        limit = limit or (None if self.kind == "ollama" else fields.get("max_completion_tokens"))
+        seed = fields.get("seed") or 0
+        texts = [_tokens(text.replace("{seed}", str(seed + index))) for index in range(count)]
+        calls = [
+            (
+                f"call_{random.getrandbits(64):x}",
+                name,
+                arguments if isinstance(arguments, str) else json.dumps(arguments),
+            )
+            for name, arguments in answer.tool_calls
+        ]
+        truncated = limit is not None and len(texts[0]) > limit
+        return Job(fields, self.kind, [t[:limit] for t in texts], calls, answer.reasoning, truncated, prompt_tokens)
+
+    async def _generate(self, wire: Chat, answer: Answer, slot: Slot, prompt: Tokens, send: Send | None) -> bytes:
+        """Returns what ends the stream."""
+        job = wire.job
+        await asyncio.sleep(answer.delay)
+        computed = len(prompt) - job.cached_tokens
+        self.computed_tokens += computed
+        if self.prefill_rate:
+            job.prefill = computed / self.prefill_rate
+            async with self.engine.reading:
+                await asyncio.sleep(job.prefill)
+        slot.tokens = prompt
+        started, opening = False, list(wire.opening()) if answer.after or not answer.fault else []
+        async with aclosing(self._decode(wire, answer)) as batches:
+            async for events in batches:
+                if send is not None and not started:
+                    headers = [(b"content-type", wire.media_type.encode())]
+                    await send({"type": "http.response.start", "status": 200, "headers": headers})
+                    events, started = [*opening, *events], True
+                if send is not None and events:
+                    await send({"type": "http.response.body", "body": _joined(events), "more_body": True})
+        slot.tokens = prompt + encode(["assistant", *job.text().split()])
+        if answer.fault == "error":
+            return _joined(wire.error(error_body(self.kind, 500, "The simulated server failed.")))
+        return b"" if answer.fault else _joined(wire.closing())
+
+    async def _decode(self, wire: Chat, answer: Answer) -> AsyncGenerator[list[Event], None]:
+        texts, began = wire.job.texts, monotonic()
+        length = max(map(len, texts))
+        cuts = sorted({0, min(1, length), *range(1, length, self.tokens_per_event), min(answer.after, length), length})
+        for start, end in zip(cuts, [*cuts[1:], length], strict=True):
+            if start == min(answer.after, length):
+                if answer.hold is not None:
+                    await answer.hold.wait()
+                    began = monotonic() - start / (self.decode_rate or 1)
+                if answer.fault == "die":
+                    raise ConnectionResetError
+                if answer.fault:
+                    yield []
+                    return
+            if self.decode_rate:
+                await asyncio.sleep(began + end / self.decode_rate - monotonic())
+            yield [wire.delta(index, "".join(text[start:end])) for index, text in enumerate(texts) if text[start:end]]
+
+
+def _other_route(path: str, fields: dict[str, Any], job: Job) -> Response:
+    if path == "/v1/audio/speech":
+        return Response(job.text().encode(), media_type="audio/wav")
+    if path not in ("/v1/embeddings", "/api/embed"):
+        return JSONResponse({"text": job.text()})
+    inputs = fields["input"] if isinstance(fields["input"], list) else [fields["input"]]
+    vectors = [[zlib.crc32(f"{axis}{text}".encode()) / 2**32 for axis in range(8)] for text in inputs]
+    if path == "/api/embed":
+        return JSONResponse({"model": fields["model"], "embeddings": vectors, "prompt_eval_count": job.prompt_tokens})
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
+    return JSONResponse({"object": "list", "model": fields["model"], "data": data, "usage": usage})
+
+
+def _words(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield from value.split()
+    elif isinstance(value, dict):
+        for key in sorted(value.keys() - {"type", "cache_control"}, key=lambda key: key != "role"):
+            yield from _words(value[key])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _words(item)
+
+
+def _tokens(text: str) -> list[str]:
+    return re.findall(r"\s*\S+|\s+", text)
+
+
+def _joined(events: Iterable[Event]) -> bytes:
+    return b"".join(event.raw for event in events)
