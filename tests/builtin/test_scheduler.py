@@ -1,0 +1,395 @@
+"""The scheduler's rules, with a clock in hand."""
+
+import math
+import sys
+from collections import Counter
+
+import pytest
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from llmgate import Backend, Claim, Group, State
+from llmgate.builtin.slots.scheduler import Scheduler
+from llmgate.builtin.slots.ticket import BACKGROUND, Policy, Ticket
+
+
+class Bench:
+    def __init__(self, policy=None, **backends):
+        self.now, self.alarm, self.bound = 0.0, math.inf, []
+        self.backends = {
+            name: Backend("x", name=name, **(o if isinstance(o, dict) else {"slots": o}))
+            for name, o in backends.items()
+        }
+        self.scheduler = Scheduler(Policy(**policy or {}), lambda: self.now, self.set_alarm)
+
+    def set_alarm(self, when):
+        self.alarm = min(self.alarm, when)
+
+    def submit(self, order=None, *, model="m", caller="", weight=1, level=0, size=0, **claim):
+        backends = [self.backends[name] for name in order or self.backends]
+        ticket = Ticket(model, Claim(**claim), backends, caller, weight, level, size)
+        ticket.notify = lambda: ticket.station and self.bound.append(ticket)
+        self.scheduler.submit(ticket)
+        return ticket
+
+    def wait(self, seconds):
+        """Only the alarm makes time pass for the scheduler, as in the gateway."""
+        end = self.now + seconds
+        while self.alarm <= end:
+            self.now, self.alarm = max(self.now, self.alarm), math.inf
+            self.scheduler.tick()
+        self.now = end
+
+    def serve(self, count, seconds=0):
+        """Ends the newest bound call `count` times, and returns who followed."""
+        for _ in range(count):
+            self.wait(seconds)
+            self.scheduler.release(self.bound[-1])
+        return self.bound[-count:]
+
+
+def at(ticket):
+    return ticket.station and ticket.station.backend.name
+
+
+def test_a_waiter_takes_whichever_backend_frees_first():
+    bench = Bench(a=1, b=1)
+    first, second, third = (bench.submit() for _ in range(3))
+    assert [at(first), at(second), at(third)] == ["a", "b", None]
+    bench.scheduler.release(second)
+    assert at(third) == "b"
+
+
+@pytest.mark.parametrize(
+    ("order", "savings", "waits"),
+    [
+        ("ab", {}, 0),
+        ("ab", {"a": 1}, 3),
+        ("ab", {"a": 1.5, "b": 1}, 1.5),
+        ("ab", {"a": 60}, 10),  # Nobody waits long beside an idle server.
+        ("ba", {"a": 60}, 0),  # A router's order outranks a saving.
+    ],
+)
+def test_how_long_a_call_waits_for_a_busy_warm_backend(order, savings, waits):
+    bench = Bench(a=1, b=1)
+    bench.submit("a")
+    ticket = bench.submit(order, savings=savings)
+    bench.wait(100)
+    assert (at(ticket), ticket.bound_at) == ("b", waits)
+
+
+def test_a_freed_slot_goes_to_a_warm_waiter_but_not_for_ever():
+    bench = Bench(a=1)
+    bench.submit()
+    cold = bench.submit()
+    warm = [bench.submit(savings={"a": 1}) for _ in range(10)]
+    assert bench.serve(5, seconds=1) == [*warm[:3], cold, warm[3]]
+
+
+def test_a_small_saving_does_not_jump_a_long_queue():
+    bench = Bench(a=1)
+    bench.submit()
+    cold = bench.submit()
+    bench.wait(4)
+    bench.submit(savings={"a": 1})
+    assert bench.serve(1) == [cold]
+
+
+def test_one_callers_thousand_calls_do_not_hold_up_anothers_one():
+    bench = Bench(a=1)
+    for _ in range(1000):
+        bench.submit(caller="bulk")
+    bench.serve(100)
+    one = bench.submit(caller="person")
+    assert one in bench.serve(3)
+
+
+def test_callers_share_by_weight_even_across_models():
+    bench = Bench(a=1)
+    for caller, weight in (("light", 1), ("heavy", 3)):
+        for _ in range(100):
+            bench.submit(caller=caller, weight=weight, model=caller)
+    assert Counter(ticket.caller for ticket in bench.serve(41))["heavy"] in (30, 31, 32)
+
+
+def test_higher_priority_goes_first_until_the_lower_has_aged():
+    bench = Bench({"ageing": 10}, a=1)
+    bench.submit()
+    low = bench.submit(caller="low")
+    for _ in range(100):
+        bench.submit(caller="high", level=2)
+    served = bench.serve(25, seconds=1)
+    assert 19 <= served.index(low) <= 22
+
+
+def test_background_work_takes_only_spare_slots_and_never_times_out():
+    bench = Bench(a=1)
+    bench.submit()
+    background = bench.submit(level=BACKGROUND)
+    bench.wait(10_000)
+    foreground = bench.submit(level=-5)
+    assert bench.serve(2) == [foreground, background]
+
+
+def test_background_work_leaves_slots_free_across_the_pool():
+    bench = Bench(a=2, b=1)
+    jobs = [bench.submit(level=BACKGROUND, leave_free=1) for _ in range(4)]
+    assert [at(job) for job in jobs] == ["a", "a", None, None]
+    person = bench.submit()
+    assert at(person) == "b"
+    bench.scheduler.release(jobs[0])
+    assert at(jobs[2]) is None
+    bench.scheduler.release(person)
+    assert (bool(at(jobs[2])), at(jobs[3])) == (True, None)
+
+
+@pytest.mark.parametrize(("order", "level", "bound_at"), [("ha", 0, 5), ("h", 0, 0), ("ah", BACKGROUND, None)])
+def test_overflow_comes_after_its_wait_or_when_nothing_else_is_live(order, level, bound_at):
+    bench = Bench(a=1, h={"overflow_after": 5})
+    bench.submit("a")
+    ticket = bench.submit(order, level=level)
+    bench.wait(100)
+    assert (ticket.bound_at if at(ticket) == "h" else None) == bound_at
+
+
+def test_a_cold_backend_of_our_own_comes_before_overflow():
+    bench = Bench(a=1, b=1, h={"overflow_after": 2})
+    bench.submit("a")
+    ticket = bench.submit("ahb", savings={"a": 60})
+    bench.wait(100)
+    assert (at(ticket), ticket.bound_at) == ("b", 2)
+
+
+def test_the_wait_limit_spares_the_rest_of_a_started_call():
+    bench = Bench({"queue_calls": 1}, a=1)
+    bench.submit()
+    new, rest = bench.submit(), bench.submit(started=True)
+    bench.wait(300)
+    assert ("limits.wait_seconds" in new.error.message, new.error.status, rest.waiting) == (True, 503, True)
+
+
+@pytest.mark.parametrize("limit", [{"queue_calls": 4}, {"queue_bytes": 40}])
+def test_no_caller_can_shut_others_out_of_a_full_queue(limit):
+    bench = Bench(limit, a=1)
+    bulk = [bench.submit(caller="bulk", size=10) for _ in range(6)]
+    others = [bench.submit(caller="other", size=10) for _ in range(3)]
+    assert [bool(ticket.error) for ticket in bulk + others] == [
+        False,
+        False,
+        False,
+        True,
+        True,
+        True,
+        False,
+        False,
+        True,
+    ]
+    assert (bulk[5].error.status, f"limits.{min(limit)}" in bulk[5].error.message) == (429, True)
+
+
+def test_a_call_for_several_slots_is_not_starved_by_small_ones():
+    bench = Bench(a=2)
+    running = [bench.submit(), bench.submit()]
+    wide, small = bench.submit(slots=5), bench.submit()
+    bench.scheduler.release(running[0])
+    assert (at(wide), at(small), at(bench.submit())) == (None, None, None)
+    bench.scheduler.release(running[1])
+    assert wide.slots == 2
+
+
+def test_a_divisible_claim_takes_what_is_free():
+    bench = Bench(a=3)
+    assert [bench.submit(slots=2, divisible=True).slots for _ in range(3)] == [2, 1, 0]
+
+
+def test_a_group_spreads_evenly_and_waits_to_do_so():
+    bench = Bench(a=9, b=1)
+    blocker, group = bench.submit("b"), Group(3)
+    ballots = [bench.submit(group=group) for _ in range(3)]
+    assert [at(ballot) for ballot in ballots] == ["a", None, None]
+    bench.scheduler.release(blocker)
+    assert [at(ballot) for ballot in ballots] == ["a", "b", "a"]
+
+
+def test_a_strict_group_shares_no_backend_and_no_member():
+    bench = Bench(a={"members": {"x": 1, "y": 1}}, b={"members": {"y": 1}}, c={"members": {"z": 1}})
+    group = Group(3, strict=True)
+    ballots = [bench.submit(group=group) for _ in range(3)]
+    assert ([at(ballot) for ballot in ballots], ballots[2].error.status) == (["a", "c", None], 503)
+    assert bench.submit(group=Group(4, strict=True)).error.code == "too_few_backends"
+
+
+def test_waiting_calls_are_grouped_by_model_within_a_bound():
+    bench = Bench({"swap_wait": 5}, a={"max_models": 1, "slots": 1})
+    for model in "xy" * 10:
+        bench.submit(model=model)
+    assert "".join(ticket.model for ticket in bench.serve(19, seconds=1)) == "xxxxyyyyyxxxxxyyyyy"
+
+
+def test_a_backend_drains_for_an_overdue_model_and_only_then_swaps():
+    bench = Bench({"swap_wait": 5}, a={"max_models": 1, "slots": 4})
+    running = [bench.submit(model="x")]
+    other = bench.submit(model="y")
+    running.append(bench.submit(model="x"))
+    bench.wait(5)
+    late = bench.submit(model="x")
+    assert [at(ticket) for ticket in (*running, other, late)] == ["a", "a", None, None]
+    for ticket in running:
+        bench.scheduler.release(ticket)
+    assert (at(other), at(late)) == ("a", None)
+
+
+def test_a_model_is_loaded_beside_a_busy_one_only_if_an_idle_one_is_sure_to_go():
+    bench = Bench(a={"max_models": 2, "slots": 4})
+    bench.submit(model="busy")
+    bench.wait(1)
+    bench.scheduler.release(bench.submit(model="idle"))
+    bench.wait(1)
+    third = bench.submit(model="third")
+    assert at(third) is None  # The server would unload `busy`, which it used least recently.
+    bench.submit(model="busy")
+    assert at(third) == "a"
+
+
+def test_a_refused_binding_keeps_its_place_until_the_store_frees_a_slot():
+    bench = Bench(a=2)
+    first = bench.submit()
+    bench.scheduler.refuse(first)
+    second = bench.submit()
+    assert (at(first), at(second)) == (None, None)
+    bench.scheduler.wake(bench.backends["a"])
+    assert bench.bound[-2:] == [first, second]
+
+
+def test_rerouted_waiters_keep_their_order():
+    bench = Bench(a=1, b=1)
+    bench.submit("a")
+    waiters = [bench.submit("a") for _ in range(3)]
+    for ticket in waiters:
+        bench.scheduler.suspend(ticket)
+    for ticket in reversed(waiters):
+        bench.scheduler.reroute(ticket, list(bench.backends.values()))
+    bench.wait(0)
+    assert [at(ticket) for ticket in waiters] == ["b", None, None]
+
+
+def test_the_work_for_each_call_grows_at_most_logarithmically_with_the_queue():
+    def steps_for_each_call(length):
+        bench, steps = Bench({"queue_calls": 10**6}, a=1, b=1), 0
+
+        def submit(number):
+            bench.submit(caller=str(number % 50), savings={"ab"[number % 2]: 1}, order=("ab", "ba")[number % 2])
+
+        def count(frame, event, argument):
+            nonlocal steps
+            steps += 1
+            return count
+
+        for number in range(length):
+            submit(number)
+        previous = sys.gettrace()
+        sys.settrace(count)
+        for number in range(8000):
+            submit(number)
+            bench.serve(1)
+        sys.settrace(previous)
+        return steps
+
+    assert steps_for_each_call(4000) < math.log(4000) / math.log(100) * steps_for_each_call(100)
+
+
+class Machine(RuleBasedStateMachine):
+    """No order of arrivals, hang-ups, failures and refusals overfills, leaks or strands anything."""
+
+    def __init__(self):
+        super().__init__()
+        policy = {"queue_calls": 12, "wait_seconds": 100}
+        self.bench = Bench(policy, a=1, b=3, c={"max_models": 2, "slots": 2}, h={"overflow_after": 4, "slots": 2})
+        self.scheduler, self.tickets, self.orders = self.bench.scheduler, [], {}
+        self.groups = [None, None, Group(3), Group(2, strict=True)]
+
+    @rule(
+        order=st.lists(st.sampled_from("abch"), min_size=1, unique=True),
+        model=st.sampled_from("xyz"),
+        caller=st.sampled_from("pq"),
+        level=st.sampled_from([0, 0, 2, BACKGROUND]),
+        saving=st.sampled_from([0, 0.5, 20]),
+        slots=st.sampled_from([1, 1, 2, 4]),
+        divisible=st.booleans(),
+        group=st.integers(0, 3),
+        copies=st.integers(1, 4),
+    )
+    def arrive(self, order, model, caller, level, saving, slots, divisible, group, copies):
+        claim = {"savings": {order[0]: saving}, "slots": slots, "divisible": divisible, "group": self.groups[group]}
+        for _ in range(copies):
+            ticket = self.bench.submit(order, model=model, caller=caller, level=level, **claim)
+            self.tickets.append(ticket)
+            self.orders[ticket] = list(ticket.backends)
+
+    @precondition(lambda self: self.tickets)
+    @rule(which=st.integers(0), failed=st.booleans())
+    def leave(self, which, failed):
+        self.scheduler.release(self.tickets.pop(which % len(self.tickets)), failed=failed)
+
+    @rule(which=st.integers(0))
+    def be_refused_then_woken(self, which):
+        if bound := [ticket for ticket in self.tickets if ticket.station]:
+            backend = (ticket := bound[which % len(bound)]).station.backend
+            self.scheduler.refuse(ticket)
+            self.scheduler.wake(backend)
+
+    @rule(name=st.sampled_from("abc"), state=st.sampled_from([State.DOWN, State.READY]))
+    def change_a_backend(self, name, state):
+        self.bench.backends[name].state = state
+        waiting = [ticket for ticket in self.tickets if ticket.waiting]
+        for ticket in waiting:
+            self.scheduler.suspend(ticket)
+        for ticket in waiting:
+            if live := [backend for backend in self.orders[ticket] if backend.live]:
+                self.scheduler.reroute(ticket, live)
+            else:
+                self.scheduler.release(ticket)
+        self.bench.wait(0)
+
+    @rule(seconds=st.sampled_from([0.1, 2, 16, 31]))
+    def wait(self, seconds):
+        self.bench.wait(seconds)
+
+    @invariant()
+    def nothing_is_overfilled_or_miscounted(self):
+        for backend, station in self.scheduler.stations.items():
+            here = [ticket for ticket in self.tickets if ticket.station is station]
+            assert all(ticket.slots >= 1 and backend in self.orders[ticket] for ticket in here)
+            assert station.used == sum(ticket.slots for ticket in here)
+            used = Counter()
+            for ticket in here:
+                used[ticket.model if backend.on_demand else ""] += ticket.slots
+            assert all(count <= backend.slots for count in used.values())
+            assert len(used) <= (backend.max_models or 1)
+        assert self.scheduler.waiting == sum(ticket.waiting for ticket in self.tickets)
+
+    @invariant()
+    def nobody_waits_long_beside_an_idle_server(self):
+        for ticket in self.tickets:
+            waited = self.bench.now - ticket.arrived
+            if ticket.waiting and ticket.claim.group is None and waited > self.scheduler.policy.longest_patience:
+                own = [backend for backend in ticket.backends if backend.live and backend.name != "h"]
+                assert all(self.scheduler.stations[backend].used for backend in own)
+
+    def teardown(self):
+        self.change_a_backend("a", State.READY)
+        self.change_a_backend("b", State.READY)
+        self.change_a_backend("c", State.READY)
+        for _ in range(len(self.tickets) + 1):
+            self.bench.wait(11)
+            for ticket in self.tickets:
+                if ticket.station:
+                    self.scheduler.release(ticket)
+        assert not any(ticket.waiting or ticket.station for ticket in self.tickets)
+        assert not any(station.used or station.busy or station.fronts() for station in self.scheduler.stations.values())
+        assert (self.scheduler.waiting, self.scheduler.room.calls, self.scheduler.room.holdings) == (0, 0, {})
+
+
+TestMachine = Machine.TestCase
+TestMachine.settings = settings(max_examples=120, stateful_step_count=40)

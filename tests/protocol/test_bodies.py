@@ -1,0 +1,133 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec import UNSET
+
+from llmgate import GatewayError
+from llmgate.protocol import ANTHROPIC, OPENAI, jsontext
+from llmgate.protocol.body import JsonBody
+from llmgate.protocol.multipart import MultipartBody
+
+tricky = st.text() | st.sampled_from(['"model":"x"', "\\", '\\"', "[[[", "]}", ","])
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | tricky,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(tricky | st.just("model"), inner, max_size=3),
+    max_leaves=10,
+)
+others = st.dictionaries(tricky.map("_{}".format), values, max_size=4)
+styles = st.fixed_dictionaries(
+    {
+        "indent": st.sampled_from([None, 2, "\t"]),
+        "ensure_ascii": st.booleans(),
+        "separators": st.sampled_from([(",", ":"), (" , ", " : ")]),
+    }
+)
+
+
+@given(others, others, styles, st.text())
+def test_a_rewrite_changes_nothing_but_the_model(before, after, style, name):
+    raw = json.dumps({**before, "model": "\x01old\x01", **after}, **style).encode()
+    edited = JsonBody.parse(raw, 200).edited({"model": name})
+    assert edited.raw == raw.replace(b'"\\u0001old\\u0001"', jsontext.encode(name))
+
+
+@given(others, styles, st.data())
+def test_fields_can_be_added_and_removed_anywhere(fields, style, data):
+    gone = data.draw(st.sets(st.sampled_from([*fields, "absent"])))
+    added = data.draw(st.dictionaries(st.sampled_from(["n", "seed"]), st.integers()))
+    edited = JsonBody.parse(json.dumps(fields, **style).encode(), 200).edited(dict.fromkeys(gone, UNSET) | added)
+    assert list(json.loads(edited.raw).items()) == [
+        *((k, v) for k, v in fields.items() if k not in gone),
+        *added.items(),
+    ]
+
+
+def depth(value):
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
+    return 0 if inner is None else 1 + max(map(depth, inner), default=0)
+
+
+@given(values, st.integers(1, 5), st.sampled_from([0, 20_000, 1_100_000]), st.integers(0, 40))
+def test_nesting_is_measured_exactly_at_every_size(value, limit, padding, shift):
+    # The largest size is scanned in pieces, so the value is put across the edge of one.
+    document = {"pad": " " * max(min(padding, 262_144 - 20 - shift), 0), "value": value, "rest": " " * padding}
+    assert jsontext.deeper_than(json.dumps(document).encode(), limit) == (depth(document) > limit)
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b'{"model":"a","model":"b"}',
+        b'{"model":"a","Model":"b"}',
+        b'{"mod\\u0065l":"a","model":"b"}',
+        b'{"MODEL":"a"}',
+        b'{"model":"a","n":1,"n":200}',
+        '{"model":"a","\u017ftream":true}'.encode(),
+    ],
+)
+def test_a_guarded_field_named_twice_or_in_another_case_is_refused(raw):
+    with pytest.raises(GatewayError, match="only once, in lower case"):
+        JsonBody.parse(raw, 200)
+
+
+def test_other_fields_may_repeat():
+    assert JsonBody.parse(b'{"a":1,"model":"x","a":2}', 200).edited({"model": "y"}).raw == b'{"a":1,"model":"y","a":2}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+def test_json_is_read_however_it_was_encoded(encoding):
+    assert JsonBody.parse('{"model":"café €"}'.encode(encoding), 200).get("model") == "café €"
+
+
+def test_half_a_surrogate_pair_becomes_the_replacement_character():
+    body = JsonBody.parse(rb'{"a":"\ud83d \ud83d\ude42 \\ud83d \ude42"}', 200)
+    assert body.get("a") == "\ufffd 🙂 \\ud83d \ufffd"
+
+
+def test_millions_of_fields_are_refused():
+    with pytest.raises(GatewayError, match="more than 10000 fields"):
+        JsonBody.parse(b"{" + b'"a":0,' * 1_000_000 + b'"a":0}', 200)
+
+
+def test_only_a_replys_own_model_is_renamed():
+    reply = b'{"content":[{"input":{"model":"x"}}], "model" : "x","text":"\\"model\\":\\"x\\""}'
+    assert OPENAI.rename(reply, "y") == reply.replace(b'"model" : "x"', b'"model" : "y"')
+    assert ANTHROPIC.rename(b'{"message":{"model":"x"}}', "y") == b'{"message":{"model":"y"}}'
+
+
+def form(*parts):
+    head = b'--B\r\nContent-Disposition: form-data; name="%b"\r\n\r\n%b\r\n'
+    return b"".join(head % part for part in parts) + b"--B--\r\n"
+
+
+@given(st.binary().filter(lambda audio: b"--B" not in audio))
+def test_a_form_changes_in_nothing_but_its_model(audio):
+    parts = [(b"file", audio), (b"g[]", b"word"), (b"g[]", b"")]
+    body = MultipartBody(form(*parts, (b"model", b"local/x")), b'multipart/form-data; boundary="B"')
+    assert body.get("model") == "local/x"
+    assert body.edited({"model": "x"}).raw == form(*parts, (b"model", b"x"))
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        form((b"model", b"a"), (b"model", b"b")),
+        form((b"model", b"a"))[:-9],
+        form((b"model", b"a")) + form((b"model", b"b")),
+        form((b"file", b'x\n--B\nContent-Disposition: form-data; name="model"\n\nb')),
+        form(*[(b"x", b"")] * 1001),
+        b"nothing",
+    ],
+)
+def test_a_form_that_servers_could_read_differently_is_refused(raw):
+    with pytest.raises(GatewayError) as caught:
+        MultipartBody(raw, b"multipart/form-data; boundary=B")
+    assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("filler", ['"' + "[x" * 2**20 + '"', ",".join("0" * 2**20)], ids=["text", "many values"])
+def test_nesting_is_judged_alike_in_large_bodies(filler):
+    raw = f"{'[' * 5}{filler}{']' * 5}".encode()
+    assert [jsontext.deeper_than(raw, limit) for limit in (4, 5)] == [True, False]

@@ -1,0 +1,64 @@
+import asyncio
+import gc
+import itertools
+import json
+import logging
+import sys
+
+from llmgate import Backend, Gateway
+from llmgate.memory import LocalHints
+
+
+class Canned:
+    """A transport and its response, with none of a simulated server's cost."""
+
+    def __init__(self, status=200):
+        self.status, self.headers, self.pieces = status, {}, [b"", b'{"choices":[]}']
+
+    async def send(self, request):
+        await asyncio.sleep(0)
+        return Canned(500 if b"fail" in request.body else 200)
+
+    async def read(self, timeout):
+        return self.pieces.pop()
+
+    async def aclose(self, finished=False):
+        pass
+
+
+async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(caplog):
+    caplog.set_level(logging.ERROR, "llmgate")
+    backends = [Backend(transport=Canned(), models=["sim"], slots=4) for _ in range(2)]
+    numbers, statuses = itertools.count(), set()
+
+    async def call(number):
+        model = f"absent-{number}" if number % 101 == 0 else "sim"
+        body = json.dumps({"model": model, "prompt": f"{number} {'fail' * (number % 17 == 0)}"}).encode()
+        messages = [{"type": "http.disconnect"}] * (number % 13 == 0) + [{"type": "http.request", "body": body}]
+
+        async def receive():
+            return messages.pop() if messages else await asyncio.Event().wait()
+
+        async def send(message):
+            statuses.add(message.get("status"))
+
+        headers = [(b"x-session-id", b"%d" % number)]
+        await gateway({"type": "http", "method": "POST", "path": "/completions", "headers": headers}, receive, send)
+
+    async def client(until):
+        while (number := next(numbers)) < until:
+            await call(number)
+
+    async def blocks_after(calls):
+        await asyncio.gather(*(client(calls) for _ in range(24)))
+        for _ in range(3):
+            await asyncio.sleep(0)
+        gc.collect()
+        return sys.getallocatedblocks(), len(asyncio.all_tasks())
+
+    gateway = Gateway(backends, [{"use": "failover", "pause": 0}, {"use": "log", "batch_seconds": 0}], open=True)
+    gateway.stores.hints = LocalHints(2000)  # Full within the first round.
+    async with gateway.lifespan():
+        (early, early_tasks), (late, late_tasks) = await blocks_after(10_000), await blocks_after(50_000)
+    assert statuses == {200, 404, 500, None}
+    assert (late - early < 10_000, late_tasks) == (True, early_tasks)  # A leak of one object a call would be 40,000.
