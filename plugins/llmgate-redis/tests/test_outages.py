@@ -1,0 +1,230 @@
+"""Redis goes away, and comes back."""
+
+import asyncio
+
+import pytest
+
+from llmgate import GatewayError, Hold, Lease, Quota
+from llmgate.testing import Answer, until
+from tests.support import queue_reaches, text_of
+
+QUICK = {"lease_seconds": 2.5}  # Workers count each other twice a second.
+
+
+async def connected(workers, wanted=True):
+    await until(lambda: all(worker.report["connected"] is wanted for worker in workers))
+
+
+def standing(worker):
+    memos = {}
+    worker.gateway.stores.follow("", memos.__setitem__)()
+    return memos
+
+
+@pytest.mark.parametrize("policy", ["share", "refuse"])
+async def test_a_running_stream_goes_on(fleet, store, policy):
+    hold = asyncio.Event()
+    server = await fleet.server(1, Answer("one two three", after=1, hold=hold))
+    worker = await fleet.worker({"use": "limits", "tokens_per_minute": 9999}, on_outage=policy)
+    call = asyncio.create_task(worker.chat(stream=True))
+    await until(lambda: server.active)
+    store.kill()
+    await connected([worker], False)
+    hold.set()
+    assert text_of((await call).content) == "one two three"
+    await worker.idle()
+
+
+@pytest.mark.parametrize(("limit", "share"), [(5, 2), (1, 1)])
+async def test_each_worker_takes_a_share_of_at_least_one_slot(fleet, store, caplog, limit, share):
+    hold = asyncio.Event()
+    server = await fleet.server(limit, Answer(hold=hold))
+    workers = await fleet.workers(2, **QUICK)
+    store.kill()
+    calls = [asyncio.create_task(worker.chat()) for worker in workers for _ in range(4)]
+    for worker in workers:
+        await queue_reaches(worker.gateway, 4 - share)
+    await until(lambda: server.active == 2 * share)
+    hold.set()
+    assert [(await call).status_code for call in calls] == [200] * 8
+    assert server.peak == 2 * share
+    assert caplog.text.count("This worker takes 1/2 of each limit") == 2
+    assert (workers[0].report["outages"], workers[0].report["connected"]) == (1, False)
+
+
+async def test_a_call_wider_than_the_share_still_runs(fleet, store):
+    server = await fleet.server(slots=2)
+    worker, _ = await fleet.workers(2, **QUICK)
+    store.kill()
+    assert ((await worker.chat(n=2, best_of=2)).status_code, server.peak) == (200, 2)
+
+
+async def test_refusing_turns_away_new_and_waiting_calls_until_redis_is_back(fleet, store, no_polling):
+    server, hold = await fleet.server(slots=1), asyncio.Event()
+    workers = one, other = await fleet.worker(on_outage="refuse"), await fleet.worker(on_outage="refuse")
+    server.script(Answer(hold=hold))
+    running = asyncio.create_task(one.chat())
+    await until(lambda: server.active)
+    waiting = asyncio.create_task(other.chat())
+    await until(store.in_line)
+    store.kill()
+    for reply in (await waiting, await other.chat()):
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "store_unavailable")
+        assert reply.headers["retry-after"] == "1"
+    with pytest.raises(GatewayError, match="is away"):
+        await other.gateway.stores.rates.reserve(Hold({Quota("calls", 1): 1}))
+    hold.set()
+    assert (await running).status_code == 200
+    store.start()
+    await connected(workers)
+    assert (await other.chat()).status_code == 200
+
+
+async def test_a_redis_that_hangs_is_an_outage_too(fleet, store, proxy):
+    await fleet.server(slots=1)
+    worker = await fleet.worker(url=proxy.url, timeout=0.7)
+    proxy.passing.clear()
+    assert (await worker.chat()).status_code == 200
+    assert worker.report["problem"] == "no answer in time"
+    proxy.passing.set()
+    await connected([worker])
+    await until(lambda: not store.held())  # Redis had granted the slot, though its answer never came.
+
+
+async def test_a_redis_that_is_out_of_memory_is_an_outage_too(fleet, store):
+    await fleet.server(slots=1)
+    worker = await fleet.worker()
+    store.client.config_set("maxmemory", 1)
+    assert (await worker.chat()).status_code == 200
+    assert "maxmemory" in worker.report["problem"]
+    store.client.config_set("maxmemory", 0)
+    await connected([worker])
+
+
+@pytest.mark.parametrize("command", ["CLIENT KILL TYPE normal", "CLIENT KILL TYPE pubsub", "SCRIPT FLUSH", "FLUSHALL"])
+async def test_what_a_new_connection_cures_is_no_outage(fleet, store, command):
+    server, hold = await fleet.server(slots=2), asyncio.Event()
+    worker = await fleet.worker(on_outage="refuse")
+    server.script(Answer(hold=hold))
+    running = asyncio.create_task(worker.chat())
+    await until(lambda: server.active)
+    store.client.execute_command(*command.split())
+    assert (await worker.chat()).status_code == 200
+    await until(lambda: store.held() == 1)
+    hold.set()
+    assert ((await running).status_code, worker.report["outages"]) == (200, 0)
+
+
+async def test_a_subscription_that_has_gone_silent_is_made_again(fleet, proxy):
+    deaf, other = await fleet.worker(url=proxy.url, lease_seconds=1, timeout=1), await fleet.worker()
+    proxy.deaf = True
+    await other.gateway.stores.memos.put("key", b"value")
+    await until(lambda: standing(deaf) == {"key": b"value"})
+
+
+async def test_an_empty_redis_grants_nothing_until_the_workers_have_said_what_they_hold(fleet, store, proxy):
+    await fleet.server()
+    workers = slow, quick = await fleet.worker(url=proxy.url), await fleet.worker()
+
+    async def take(worker):
+        return await worker.gateway.stores.slots.acquire(Lease(worker.gateway.pool.get("a")), None, 2)
+
+    assert await take(slow) == 1
+    proxy.cut()
+    store.kill()
+    await connected(workers, False)
+    store.start()
+    await connected([quick])
+    assert await take(quick) == 0
+    proxy.refusing = False
+    await connected(workers)
+    assert [await take(quick), await take(quick)] == [1, 0]
+
+
+async def test_a_worker_that_never_comes_back_holds_nobody_up_for_long(fleet, store, proxy):
+    await fleet.server(slots=2)
+    _, survivor = await fleet.worker(url=proxy.url), await fleet.worker()
+    proxy.cut()
+    store.client.flushall()
+    assert (await survivor.chat()).status_code == 200
+
+
+async def test_a_worker_that_is_cut_off_loses_its_slots_and_claims_them_again(fleet, store, proxy):
+    await fleet.server()
+    gateway = (await fleet.worker(url=proxy.url, lease_seconds=1)).gateway
+    await fleet.worker(lease_seconds=1)
+    assert await gateway.stores.slots.acquire(Lease(gateway.pool.get("a"), 2), None, 2) == 2
+    proxy.cut()
+    await until(lambda: store.held() == 0)
+    proxy.refusing = False
+    await until(lambda: store.held() == 2)
+
+
+@pytest.mark.parametrize("emptied", [True, False])
+async def test_rate_counts_are_shared_out_and_then_rebuilt(fleet, store, proxy, emptied):
+    await fleet.server()
+    workers = await fleet.workers(2, {"use": "limits", "calls_per_minute": 12}, url=proxy.url, **QUICK)
+
+    async def left(worker):
+        reply = await worker.chat()
+        return int(reply.headers["x-ratelimit-remaining-requests"]) if reply.is_success else reply.status_code
+
+    assert [await left(workers[number % 2]) for number in range(4)] == [11, 10, 9, 8]
+    proxy.cut()
+    await connected(workers, False)
+    assert [await left(workers[1]) for _ in range(5)] == [7, 5, 3, 1, 429]
+    if emptied:
+        store.client.flushall()
+    proxy.refusing = False
+    await connected(workers)
+    assert await left(workers[0]) == 3
+
+
+async def test_many_callers_counts_are_rebuilt_in_several_batches(fleet, store):
+    rates = (await fleet.worker()).gateway.stores.rates
+    assert all(await asyncio.gather(*(rates.reserve(Hold({Quota(f"{n}", 9, 600): 7})) for n in range(4500))))
+    store.client.flushall()
+    await until(lambda: store.client.dbsize() >= 4502 and len(store.client.keys("*:quota:*")) == 4500)
+    assert store.client.hget("llmgate:1:quota:4499", "count") == "7"
+
+
+async def test_standing_memos_outlast_an_empty_restart_and_an_old_snapshot(fleet, store):
+    worker = await fleet.worker()
+    memos = worker.gateway.stores.memos
+    await memos.put("removed", b"old")
+    await memos.put("changed", b"old")
+    for snapshot in (False, True):
+        if snapshot:
+            store.client.save()
+            await memos.put("removed", None)
+            await memos.put("changed", b"new")
+        store.kill()
+        await connected([worker], False)
+        store.start()
+        await connected([worker])
+        expected = {"changed": b"new"} if snapshot else {"removed": b"old", "changed": b"old"}
+        assert standing(await fleet.worker()) == standing(worker) == expected
+
+
+async def test_a_worker_that_missed_a_removal_does_not_undo_it(fleet, proxy):
+    absent, present = await fleet.worker(url=proxy.url), await fleet.worker()
+    await absent.gateway.stores.memos.put("drain", b"1")
+    proxy.cut()
+    await present.gateway.stores.memos.put("drain", None)
+    proxy.refusing = False
+    await until(lambda: standing(absent) == {})
+    assert standing(await fleet.worker()) == {}
+
+
+async def test_only_a_standing_memo_fails_while_redis_is_away(fleet, store):
+    worker = await fleet.worker(on_outage="refuse")
+    memos = worker.gateway.stores.memos
+    store.kill()
+    await memos.put("follow-up", b"a", 60)
+    assert (await memos.get("follow-up"), await memos.get("unknown")) == (b"a", None)
+    with pytest.raises(GatewayError) as refusal:
+        await memos.put("drain", b"1")
+    assert (refusal.value.status, standing(worker)) == (503, {})
+    store.start()
+    await connected([worker])
+    assert await (await fleet.worker()).gateway.stores.memos.get("follow-up") == b"a"
