@@ -1,0 +1,139 @@
+"""`llmgate ledger`. It works on the database itself, so the gateway need not be running."""
+
+from __future__ import annotations
+
+import asyncio
+import io
+import sys
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+from llmgate import ConfigError, Gateway, GatewayError
+from llmgate_ledger import money, reports, top_ups
+from llmgate_ledger.database import Database, UnavailableError
+from llmgate_ledger.entries import storable
+from llmgate_ledger.formats import FORMATS, Table
+from llmgate_ledger.plugin import Ledger
+
+_ADMIN = "(command line)"
+
+
+def command(parser: ArgumentParser) -> Callable[[Namespace], int]:
+    """Report usage and balances, and confirm top-ups."""
+    actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
+
+    def add(name: str, action: Callable[[Actions], int | None], *, tabular: bool = False) -> ArgumentParser:
+        own = actions.add_parser(name, help=action.__doc__, description=action.__doc__)
+        own.add_argument("--config", "-c", type=Path, default=Path("llmgate.toml"), help="default: %(default)s")
+        if tabular:
+            own.add_argument("--format", choices=FORMATS, default="table", help="default: %(default)s")
+        own.set_defaults(action=action)
+        return own
+
+    usage = add("usage", Actions.usage, tabular=True)
+    groups = f"some of {', '.join(reports.GROUPS)} (default: %(default)s)"
+    usage.add_argument("--by", default=reports.DEFAULT_GROUPS, help=groups)
+    usage.add_argument("--since", metavar="DAY", help="the first day, in UTC, as in 2026-01-01")
+    usage.add_argument("--until", metavar="DAY", help="the last day")
+    for name in reports.FILTERS:
+        usage.add_argument(f"--{name}", metavar="NAME", help=f"only this {name}")
+    add("balances", Actions.balances, tabular=True)
+    add("pending", Actions.pending, tabular=True)
+    add("confirm", Actions.confirm).add_argument("reference")
+    add("cancel", Actions.cancel).add_argument("reference")
+    credit = add("credit", Actions.credit)
+    credit.add_argument("caller")
+    credit.add_argument("amount")
+    credit.add_argument("--any-name", action="store_true", help="allow a caller that no key is named for")
+    add("verify", Actions.verify)
+    return _run
+
+
+def _run(options: Namespace) -> int:
+    gateway = Gateway.from_toml(options.config)
+    ledger = next((plugin.instance for plugin in gateway.plugins if isinstance(plugin.instance, Ledger)), None)
+    if ledger is None:
+        raise ConfigError(f'{options.config} has no ledger. Add [[plugins]] with use = "ledger".')
+    try:
+        with closing(ledger.books(gateway.directory)) as books:
+            if books.spool.path.exists():
+                books.post()
+            return options.action(Actions(options, gateway, ledger, books.database)) or 0
+    except (GatewayError, reports.BadQuestionError) as error:
+        raise ConfigError(str(error)) from None
+    except UnavailableError as error:
+        print(f"llmgate: {error}", file=sys.stderr)
+        return 1
+
+
+class Actions:
+    """One run of the command. Each public method is an action, and its docstring is the help."""
+
+    def __init__(self, options: Namespace, gateway: Gateway, ledger: Ledger, database: Database) -> None:
+        self._options = options
+        self._gateway = gateway
+        self._ledger = ledger
+        self._database = database
+
+    def usage(self) -> None:
+        """Add up calls, tokens and cost."""
+        question = reports.Question.parse(vars(self._options))
+        with self._database.reading() as connection:
+            self._print(reports.usage(connection, question))
+
+    def balances(self) -> None:
+        """List each caller's balance."""
+        with self._database.reading() as connection:
+            self._print(reports.balances(connection))
+
+    def pending(self) -> None:
+        """List the top-ups that await confirmation."""
+        with self._database.reading() as connection:
+            described = [top_up.describe(self._ledger.tariff.currency) for top_up in top_ups.pending(connection)]
+        names, figures = ["reference", "caller"], ["opened", "amount"]
+        self._print(Table(names, figures, ([fields[name] for name in names + figures] for fields in described)))
+
+    def confirm(self) -> None:
+        """Credit a top-up. Repeating this credits nothing more."""
+        with self._database.writing() as connection:
+            top_up = top_ups.confirm(connection, self._options.reference, _ADMIN)
+        self._announce(top_up)
+
+    def cancel(self) -> None:
+        """Close a top-up without crediting it."""
+        with self._database.writing() as connection:
+            top_up = top_ups.cancel(connection, self._options.reference, _ADMIN)
+        self._announce(top_up)
+
+    def credit(self) -> None:
+        """Open a top-up for a caller, and confirm it."""
+        caller = self._options.caller
+        try:
+            amount = money.parse(self._options.amount, "amount", largest=self._ledger.largest_top_up)
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        # An entry cannot be taken back, so a misspelt name must not get one.
+        known = {listed.name for listed in asyncio.run(self._gateway.callers())}
+        if known and caller not in known and not self._options.any_name:
+            raise ConfigError(f"no key is named {caller!r}. If a host's own login gives that name, add --any-name.")
+        with self._database.writing() as connection:
+            top_up = top_ups.credit(connection, storable(caller), amount, _ADMIN)
+        self._announce(top_up)
+
+    def verify(self) -> int:
+        """Check that every total equals the sum of its entries."""
+        with self._database.reading() as connection:
+            found = list(reports.discrepancies(connection))
+        print("\n".join(found) or "Every total equals the sum of its entries.")
+        return 1 if found else 0
+
+    def _print(self, table: Table) -> None:
+        if self._options.format != "table" and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # A program reads these, whatever the terminal's ways.
+        FORMATS[self._options.format].write(table, self._ledger.tariff.currency, sys.stdout)
+
+    def _announce(self, top_up: top_ups.TopUp) -> None:
+        amount = self._ledger.tariff.show(top_up.amount)
+        print(f"Top-up {top_up.reference} of {amount} for {top_up.caller} is {top_up.status}.")

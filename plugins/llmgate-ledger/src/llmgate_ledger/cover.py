@@ -1,0 +1,99 @@
+"""Holds one call of a caller with limited funds to what was reserved for it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Reply
+from llmgate_ledger.accounts import Limit
+from llmgate_ledger.clerk import Clerk
+from llmgate_ledger.entries import month_of, storable
+from llmgate_ledger.reserving import Need
+from llmgate_ledger.tariff import Tariff, only_model
+
+MOST_TOKENS = 1_000_000_000
+# The core's estimate is a token for every 4 bytes. Digits and rare scripts can take one for each.
+_BYTES_PER_TOKEN = 4
+# These refuse a cap that does not fit in the context beside the prompt, and with no cap they stop at its end.
+_BOUND_BY_CONTEXT = ("vllm", "sglang")
+
+
+class Cover:
+    def __init__(self, call: Call, tariff: Tariff, clerk: Clerk, max_output: int) -> None:
+        self._call = call
+        self._tariff = tariff
+        self._clerk = clerk
+        self._max_output = max_output
+        self._caps: dict[str, int | None] = {}
+        """By model. Where output is free there is none."""
+        self._asking = asyncio.Lock()
+
+    async def reserve(self) -> None:
+        call = self._call
+        model = call.model or only_model(call.gateway.pool)
+        # A model that no backend has is the core's to refuse, or to replace with a fallback.
+        if not model or self._tariff.rate(model) or any(backend.serves(model) for backend in call.gateway.pool):
+            await self._cap(model)
+
+    @asynccontextmanager
+    async def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> AsyncIterator[Reply]:
+        cap = await self._cap(call.model or only_model([backend]))
+        async with AsyncExitStack() as held:
+            try:
+                reply = await held.enter_async_context(call_next(call if cap is None else call.with_max_tokens(cap)))
+            except BackendError as error:
+                ours = cap is not None and call.max_tokens is None
+                if not (ours and error.failure is Failure.OVERFLOW and backend.kind in _BOUND_BY_CONTEXT):
+                    raise
+                reply = await held.enter_async_context(call_next(call))  # Less room is left than the cap allows.
+            yield reply
+
+    async def _cap(self, model: str) -> int | None:
+        """A fallback has a price of its own, so the reservation may have to grow."""
+        async with self._asking:
+            if model not in self._caps:
+                need = self._need(model)
+                tokens = await self._granted(need) if need.cost(need.most) else None
+                self._caps[model] = tokens if need.each_token else None
+        return self._caps[model]
+
+    async def _granted(self, need: Need) -> int:
+        grant = await self._clerk.reserve(need)
+        if grant.tokens is None:
+            raise self._refusal(need, grant.tightest)
+        return grant.tokens
+
+    def _need(self, model: str) -> Need:
+        call, rate = self._call, self._tariff.rate(model)
+        if not model:
+            raise GatewayError(400, "Name a `model`, so that the call has a price.", code="no_price", param="model")
+        if rate is None:
+            message = f"The model {model!r} has no price, so a caller with a balance or a budget cannot use it."
+            raise GatewayError(403, message, code="no_price", param="model")
+        estimate, stated = call.estimate(1), call.max_tokens
+        answers = estimate.completion_tokens // (stated or 1)
+        most = min(stated or self._max_output, MOST_TOKENS)
+        return Need(
+            id=call.id,
+            caller=storable(call.caller.name),
+            terms=self._tariff.terms(call.caller.name),
+            month=month_of(call.record.started),
+            prompt=estimate.prompt_tokens * _BYTES_PER_TOKEN * max(rate.input, rate.cached_input),
+            each_token=answers * rate.output,
+            fewest=most if stated else 1,
+            most=most,
+        )
+
+    def _refusal(self, need: Need, limit: Limit) -> GatewayError:
+        show = self._tariff.show
+        if limit.name == "balance":
+            code, funds, remedy = "insufficient_balance", f"the balance is {show(limit.funds)}", "Top up"
+        else:
+            code, funds = "budget_exceeded", f"{show(max(limit.funds, 0))} is left of this month's budget"
+            remedy = "Wait for next month"
+        if limit.reserved:
+            funds += f", of which running calls have reserved {show(limit.reserved)}"
+        message = f"This call may cost {show(need.cost(need.fewest))}, and {funds}. {remedy}, or ask for fewer tokens."
+        return GatewayError(402, message, code=code)

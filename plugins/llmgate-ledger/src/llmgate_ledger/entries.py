@@ -1,0 +1,91 @@
+"""What is written down about a call. It holds no prompt, answer or key."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import time
+
+from msgspec import Struct
+
+from llmgate import Attempt, Call, Usage
+from llmgate_ledger.tariff import Tariff, Terms, only_model
+
+_LONGEST_NAME = 400
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Work(Struct, frozen=True, array_like=True):
+    """One attempt."""
+
+    backend: str
+    model: str
+    outcome: str
+    shares: list[tuple[str, str, float]]
+    """Each member, with its owner and its weight."""
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    estimated: bool
+    cost: int
+
+
+class Entry(Struct, frozen=True, array_like=True):
+    """One call, as the spool holds it. A change here, in `Work` or in `Terms` needs a new `spool.FORMAT`."""
+
+    id: str
+    caller: str
+    terms: Terms
+    started: float
+    path: str
+    model: str
+    outcome: str
+    work: list[Work]
+
+
+def entry_of(call: Call, outcome: str, tariff: Tariff) -> Entry:
+    record, caller = call.record, call.caller.name
+    work = [_work(call, attempt, tariff, free=outcome == "failed") for attempt in record.attempts]
+    return Entry(
+        record.id,
+        storable(caller),
+        tariff.terms(caller),
+        record.started,
+        storable(record.path),
+        storable(record.model),
+        outcome,
+        work,
+    )
+
+
+def _work(call: Call, attempt: Attempt, tariff: Tariff, *, free: bool) -> Work:
+    model = attempt.model or only_model(backend for backend in call.gateway.pool if backend.name == attempt.backend)
+    prompt, estimated = attempt.usage.prompt_tokens, attempt.usage.estimated
+    cached = min(attempt.usage.cached_tokens, prompt)
+    # The estimate goes by the answer's size, and a vector or an image is not made of tokens.
+    output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
+    rate = None if free or attempt.outcome == "failed" else tariff.rate(model)
+    cost = rate.cost(Usage(prompt, output, cached)) if rate else 0
+    shares = [
+        (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.
+        for member, owner, weight in attempt.shares or [(attempt.backend, None, 1)]
+    ]
+    backend = storable(attempt.backend)
+    return Work(backend, storable(model), attempt.outcome, shares, prompt, cached, output, estimated, cost)
+
+
+def storable(name: str) -> str:
+    """A name that every database can index, and that cannot steer a terminal. A digest keeps changed names apart."""
+    if len(name) <= _LONGEST_NAME and not _UNSAFE.search(name):
+        return name
+    escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], name[:_LONGEST_NAME])
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
+    return f"{escaped[: _LONGEST_NAME - 17]}~{digest}"
+
+
+def day_of(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d", time.gmtime(seconds))
+
+
+def month_of(seconds: float) -> str:
+    return time.strftime("%Y-%m", time.gmtime(seconds))

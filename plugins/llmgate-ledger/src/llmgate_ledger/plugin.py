@@ -1,0 +1,154 @@
+"""The options and the hooks."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from llmgate import (
+    Backend,
+    Call,
+    CallNext,
+    ConfigError,
+    Count,
+    Endpoint,
+    Gateway,
+    GatewayError,
+    Record,
+    Reply,
+    Replying,
+    Stage,
+    checked,
+    hookimpl,
+)
+from llmgate_ledger import money
+from llmgate_ledger.books import Books
+from llmgate_ledger.clerk import Clerk
+from llmgate_ledger.cover import Cover
+from llmgate_ledger.database import Database
+from llmgate_ledger.entries import entry_of
+from llmgate_ledger.location import Location
+from llmgate_ledger.money import Amount
+from llmgate_ledger.routes import Routes
+from llmgate_ledger.spool import Spool
+from llmgate_ledger.tariff import CallerTerms, Price, Tariff
+
+# Keys of `call.shared`.
+_COVER, _ENTERED = "ledger.cover", "ledger.entered"
+
+
+class Ledger:
+    """Prices each call, and keeps each caller's balance and budget."""
+
+    stage = Stage.GUARD
+
+    @checked
+    def __init__(
+        self,
+        url: str = "sqlite:///ledger.db",
+        currency: str = "USD",
+        prices: Mapping[str, Price] | None = None,
+        prepaid: bool = False,
+        monthly_budget: Amount | None = None,
+        callers: Mapping[str, CallerTerms] | None = None,
+        max_output: Count = 4096,
+        payment_instructions: str = "Ask the operator to confirm top-up {reference}.",
+        largest_top_up: Amount = 1_000_000,
+        spool: Path | None = None,
+        timeout: Annotated[float, Meta(gt=0, le=3600)] = 5,
+        lease: Annotated[float, Meta(ge=2, le=86400)] = 30,
+    ) -> None:
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9 _-]{0,31}", currency):
+            raise ConfigError("`currency` must be a short name, such as USD or credits.")
+        usual = CallerTerms(prepaid=prepaid, monthly_budget=monthly_budget)
+        try:
+            self.tariff = Tariff(currency, prices or {}, usual, callers or {})
+            self.largest_top_up = money.parse(largest_top_up, "largest_top_up")
+        except ValueError as error:
+            raise ConfigError(str(error)) from None
+        self._location = Location(url)
+        self._max_output = max_output
+        self._instructions = payment_instructions
+        self._spool = spool or self._location.spool_name()
+        self._timeout = timeout
+        self._lease = lease
+        self._clerk: Clerk | None = None
+
+    def books(self, directory: Path) -> Books:
+        """Not yet connected. Relative paths are taken from `directory`."""
+        database = Database(self._location, directory, self.tariff.currency, self._timeout)
+        return Books(database, Spool(directory / self._spool))
+
+    @hookimpl
+    @asynccontextmanager
+    async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        books = await asyncio.to_thread(self.books, gateway.directory)  # It imports the driver.
+        self._clerk = Clerk(books, timeout=self._timeout, lease=self._lease, reserves=self.tariff.limits_anyone)
+        async with self._clerk.working():
+            yield
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        return self._account_for(call, call_next) if call.route.gated else call_next(call)
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        cover: Cover | None = call.shared.get(_COVER)
+        return cover.attempt(call, backend, call_next) if cover else call_next(call)
+
+    @hookimpl
+    def observe(self, record: Record, call: Call) -> None:
+        """Enters a call that broke off, since only its finished record says whether it failed or was cancelled."""
+        if call.route.gated and record.caller is not None and _ENTERED not in call.shared:
+            self._started().enter(entry_of(call, record.outcome, self.tariff))
+
+    @hookimpl
+    def endpoints(self) -> list[Endpoint]:
+        return Routes(self.tariff, self._started, self._instructions, self.largest_top_up).endpoints()
+
+    @hookimpl
+    async def status(self) -> dict[str, Any]:
+        running = await self._clerk.status() if self._clerk else {}
+        return {"database": str(self._location), "currency": self.tariff.currency} | running
+
+    @hookimpl
+    async def check(self, gateway: Gateway) -> list[str]:
+        known = {caller.name for caller in await gateway.callers()}
+        warnings = [f"no key is named {name!r}." for name in self.tariff.callers if known and name not in known]
+        effect = "callers with a balance or a budget cannot use it" if self.tariff.limits_anyone else "it is free"
+        unpriced = [model for model in gateway.pool.models() if self.tariff.rate(model) is None]
+        warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
+        if self.tariff.limits_anyone and not gateway.providers("authenticate"):
+            warnings.append("no plugin authenticates, so all callers share the account 'anonymous'.")
+        return warnings
+
+    @asynccontextmanager
+    async def _account_for(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        clerk = self._started()
+        if self.tariff.terms(call.caller.name).limited:
+            call.shared[_COVER] = cover = Cover(call, self.tariff, clerk, self._max_output)
+            await cover.reserve()
+        async with call_next(call.with_metering()) as reply:
+            yield reply
+        # The slot is free by now, and the client's answer has not ended: no whole answer can go unentered.
+        entry = entry_of(call, _outcome(reply), self.tariff)
+        call.shared[_ENTERED] = True
+        await clerk.enter_and_wait(entry)
+
+    def _started(self) -> Clerk:
+        if self._clerk is None:
+            raise GatewayError(503, "The ledger has not started.", code="ledger_unavailable")
+        return self._clerk
+
+
+def _outcome(reply: Reply) -> str:
+    if reply.status >= 400:
+        return "failed"
+    # Code in this process can leave a stream unread without raising anything.
+    return "cancelled" if reply.attempt and reply.attempt.outcome == "cancelled" else "ok"

@@ -1,0 +1,179 @@
+"""The wallet, estimates, usage, and the admin's side of a top-up."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from typing import IO, Any
+
+from sqlalchemy import Connection
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from llmgate import Endpoint, GatewayError, Usage, read_json
+from llmgate_ledger import accounts, money, reports, top_ups
+from llmgate_ledger.clerk import Clerk
+from llmgate_ledger.cover import MOST_TOKENS
+from llmgate_ledger.entries import month_of, storable
+from llmgate_ledger.formats import FORMATS
+from llmgate_ledger.reports import BadQuestionError, Question
+from llmgate_ledger.tariff import Tariff
+
+_USAGE_PARAMETERS = ("by", "since", "until", "format", *reports.FILTERS)
+_PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
+
+
+class Routes:
+    def __init__(self, tariff: Tariff, clerk: Callable[[], Clerk], instructions: str, largest_top_up: int) -> None:
+        self._tariff = tariff
+        self._clerk = clerk
+        self._instructions = instructions
+        self._largest_top_up = largest_top_up
+
+    def endpoints(self) -> list[Endpoint]:
+        return [
+            Endpoint(Route("/v1/wallet/balance", self._balance)),
+            Endpoint(Route("/v1/wallet/top_up", self._request_top_up, methods=["POST"])),
+            Endpoint(Route("/v1/wallet/top_up/{reference}", self._own_top_up)),
+            Endpoint(Route("/v1/estimate_cost", self._estimate)),
+            Endpoint(Route("/v1/usage", self._usage)),
+            Endpoint(Route("/admin/top_ups", self._pending), "admins"),
+            Endpoint(Route("/admin/top_ups/{reference}/confirm", self._close_top_up, methods=["POST"]), "admins"),
+            Endpoint(Route("/admin/top_ups/{reference}", self._close_top_up, methods=["DELETE"]), "admins"),
+        ]
+
+    async def _balance(self, request: Request) -> Response:
+        name = _whose(request) or request.user.name
+        caller, month, terms = storable(name), month_of(time.time()), self._tariff.terms(name)
+        account = await self._clerk().read(lambda connection: accounts.read(connection, [caller], [month])[caller])
+        wallet = {
+            "caller": caller,
+            "currency": self._tariff.currency,
+            "balance": money.show(account.balance),
+            "spent": money.show(account.spent),
+            "reserved": money.show(account.reserved),
+            "prepaid": terms.prepaid,
+            "monthly_budget": None if terms.monthly_budget is None else money.show(terms.monthly_budget),
+            "spent_this_month": money.show(account.spent_in.get(month, 0)),
+        }
+        return JSONResponse(wallet, headers=_PRIVATE)
+
+    async def _estimate(self, request: Request) -> Response:
+        if not (model := request.query_params.get("model")):
+            raise _invalid("model", "`model` must name a model.")
+        tokens = _count(request, "tokens")
+        input_tokens = _count(request, "input_tokens") if "input_tokens" in request.query_params else 0
+        if not request.user.may_use(model):
+            message = f"This caller may not use the model {model[:200]!r}."
+            raise GatewayError(403, message, code="model_not_allowed", param="model")
+        # The caller's name for a model need not be the pool's, which is the one with the price.
+        listed = {entry["id"]: entry["model"] for entry in await request.app.models(request.state.call)}
+        if (rate := self._tariff.rate(listed.get(model, model))) is None:
+            raise GatewayError(404, f"The model {model[:200]!r} has no price.", code="no_price", param="model")
+        cost = money.show(rate.cost(Usage(input_tokens, tokens)))
+        return JSONResponse({"model": model, "tokens": tokens, "cost": cost, "currency": self._tariff.currency})
+
+    async def _request_top_up(self, request: Request) -> Response:
+        fields, currency = await _read_top_up(request), self._tariff.currency
+        try:
+            amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
+        except ValueError as error:
+            raise _invalid("amount", str(error)) from None
+        if fields.get("currency") not in (None, currency, currency.lower()):
+            raise _invalid("currency", f"`currency` must be {currency}.")
+        caller = storable(request.user.name)
+        top_up = await self._clerk().write(lambda connection: top_ups.request(connection, caller, amount))
+        return JSONResponse(self._with_instructions(top_up), 201, _PRIVATE)
+
+    async def _own_top_up(self, request: Request) -> Response:
+        reference = request.path_params["reference"]
+        caller = None if request.user.admin else storable(request.user.name)
+        top_up = await self._clerk().read(lambda connection: top_ups.find(connection, reference, caller))
+        return JSONResponse(self._with_instructions(top_up), headers=_PRIVATE)
+
+    async def _pending(self, request: Request) -> Response:
+        pending = await self._clerk().read(top_ups.pending)
+        return JSONResponse({"data": [top_up.describe(self._tariff.currency) for top_up in pending]}, headers=_PRIVATE)
+
+    async def _close_top_up(self, request: Request) -> Response:
+        close = top_ups.confirm if request.method == "POST" else top_ups.cancel
+        reference, admin = request.path_params["reference"], storable(request.user.name)
+        top_up = await self._clerk().write(lambda connection: close(connection, reference, admin))
+        return JSONResponse(top_up.describe(self._tariff.currency))
+
+    async def _usage(self, request: Request) -> Response:
+        given = dict(request.query_params)
+        if unknown := next((name for name in given if name not in _USAGE_PARAMETERS), None):
+            raise _invalid(unknown[:40], f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}.")
+        if (form := FORMATS.get(given.get("format", "json"))) is None:
+            raise _invalid("format", f"`format` must be one of {', '.join(FORMATS)}.")
+        try:
+            question = Question.parse(given | {"caller": _whose(request)})
+        except BadQuestionError as error:
+            raise _invalid(error.field, str(error)) from None
+        if not request.user.admin and {"owner", "member"} & {*question.by, *question.only}:
+            raise GatewayError(403, "Only an admin may see owners and members.", code="admin_only")
+
+        def write(connection: Connection) -> IO[str]:
+            # Through a file, so that a slow client holds no connection, and a failure still has its status.
+            file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (`_Download` closes it)
+            try:
+                form.write(reports.usage(connection, question), self._tariff.currency, file)
+                file.seek(0)
+            except BaseException:
+                file.close()
+                raise
+            return file
+
+        return _Download(await self._clerk().report(write), form.media_type)
+
+    def _with_instructions(self, top_up: top_ups.TopUp) -> dict[str, Any]:
+        fields = top_up.describe(self._tariff.currency)
+        text = re.sub(r"\{(reference|amount|currency)\}", lambda found: fields[found[1]], self._instructions)
+        return fields | {"instructions": text if top_up.status == "pending" else None}
+
+
+class _Download(StreamingResponse):
+    """Closes its file even if the client leaves."""
+
+    def __init__(self, file: IO[str], media_type: str) -> None:
+        super().__init__(iter(lambda: file.read(1 << 16), ""), headers=_PRIVATE, media_type=media_type)
+        self._file = file
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._file:
+            await super().__call__(scope, receive, send)
+
+
+async def _read_top_up(request: Request) -> dict[str, Any]:
+    """Some bad amounts, such as NaN or one of 5,000 digits, already fail as JSON."""
+    wanted = "It must be an object with an ordinary number as its `amount`."
+    try:
+        return await read_json(request)
+    except GatewayError as error:
+        raise GatewayError(error.status, f"{error.message} {wanted}", code=error.code, param="amount") from None
+
+
+def _whose(request: Request) -> str | None:
+    """The caller that is asked about. None, which only an admin gets, is no one in particular."""
+    asked: str | None = request.query_params.get("caller")
+    if request.user.admin:
+        return asked
+    if asked not in (None, request.user.name):
+        raise GatewayError(403, "Only an admin may ask about another caller.", code="admin_only", param="caller")
+    return str(request.user.name)
+
+
+def _count(request: Request, field: str) -> int:
+    text = request.query_params.get(field, "")
+    if not re.fullmatch(r"[0-9]{1,10}", text) or not 0 < int(text) <= MOST_TOKENS:
+        raise _invalid(field, f"`{field}` must be a whole number from 1 to {MOST_TOKENS}.")
+    return int(text)
+
+
+def _invalid(field: str, message: str) -> GatewayError:
+    return GatewayError(400, message, code="invalid_request", param=field)

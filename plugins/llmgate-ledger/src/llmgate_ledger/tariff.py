@@ -1,0 +1,99 @@
+"""What the operator has set: each model's price, and each caller's terms."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from llmgate import Backend, Usage
+from llmgate_ledger import money
+from llmgate_ledger.money import Amount
+
+MILLION = 1_000_000
+
+
+class Price(Struct, frozen=True, kw_only=True):
+    """For a million tokens."""
+
+    input: Amount
+    output: Amount
+    cached_input: Amount | None = None
+
+
+class CallerTerms(Struct, frozen=True, kw_only=True):
+    """What one caller has in place of the usual."""
+
+    prepaid: bool | None = None
+    monthly_budget: Amount | None = None
+    unlimited: bool = False
+
+
+class Rate(Struct, frozen=True):
+    """A `Price` in billionths."""
+
+    input: int
+    cached_input: int
+    output: int
+
+    def cost(self, usage: Usage) -> int:
+        """Rounded up, which a price of up to three places never needs."""
+        computed = usage.prompt_tokens - usage.cached_tokens
+        exact = computed * self.input + usage.cached_tokens * self.cached_input + usage.completion_tokens * self.output
+        return -(-exact // MILLION)
+
+
+class Terms(Struct, frozen=True, array_like=True):
+    prepaid: bool = False
+    monthly_budget: int | None = None
+
+    @property
+    def limited(self) -> bool:
+        return self.prepaid or self.monthly_budget is not None
+
+
+class Tariff:
+    def __init__(
+        self, currency: str, prices: Mapping[str, Price], usual: CallerTerms, callers: Mapping[str, CallerTerms]
+    ) -> None:
+        self.currency = currency
+        self._rates = {model: _rate(price, f"prices.{model}") for model, price in prices.items()}
+        self._usual = _terms(usual, Terms(), "")
+        self.callers = {name: _terms(own, self._usual, f"callers.{name}.") for name, own in callers.items()}
+        self.limits_anyone = any(terms.limited for terms in (self._usual, *self.callers.values()))
+
+    def rate(self, model: str) -> Rate | None:
+        """The model's own, or else that of the first glob that fits."""
+        if model in self._rates:
+            return self._rates[model]
+        return next((rate for glob, rate in self._rates.items() if fnmatchcase(model, glob)), None)
+
+    def terms(self, caller: str) -> Terms:
+        return self.callers.get(caller, self._usual)
+
+    def show(self, amount: int) -> str:
+        return f"{money.show(amount)} {self.currency}"
+
+
+def only_model(backends: Iterable[Backend]) -> str:
+    """What a call that names no model gets from these backends, if there can be no doubt."""
+    models = {model for backend in backends for model in backend.models}
+    return models.pop() if len(models) == 1 else ""
+
+
+def _rate(price: Price, where: str) -> Rate:
+    cached = price.input if price.cached_input is None else price.cached_input
+    return Rate(
+        input=money.parse(price.input, f"{where}.input", may_be_zero=True),
+        cached_input=money.parse(cached, f"{where}.cached_input", may_be_zero=True),
+        output=money.parse(price.output, f"{where}.output", may_be_zero=True),
+    )
+
+
+def _terms(own: CallerTerms, usual: Terms, where: str) -> Terms:
+    usual = Terms() if own.unlimited else usual
+    budget = usual.monthly_budget
+    if own.monthly_budget is not None:
+        budget = money.parse(own.monthly_budget, f"{where}monthly_budget", may_be_zero=True)
+    return Terms(usual.prepaid if own.prepaid is None else own.prepaid, budget)

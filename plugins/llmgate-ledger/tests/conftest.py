@@ -1,0 +1,196 @@
+"""Each test that takes `store` runs on SQLite, and on a PostgreSQL server that the session starts for itself."""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+from llmgate_ledger import Ledger, reports
+from sqlalchemy import NullPool, create_engine, text
+
+from llmgate.testing import SimulatedServer, rig
+
+PASSWORD = "pa55-of-the-ledger"
+KEYS = [{"name": name, "key": name, "admin": name == "ops"} for name in ("ann", "bob", "ops")]
+# A token of output costs 1, and input is free, unless a test says otherwise.
+PRICES = {"sim": {"input": 0, "output": 1_000_000}}
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+class PostgreSQL:
+    def __init__(self, programs, home):
+        self._programs, self._home, self._names = programs, home, itertools.count()
+        self._user = {}
+        if os.geteuid() == 0:  # It refuses to run as root.
+            import pwd
+
+            users = {user.pw_name: user for user in pwd.getpwall()}
+            user = users.get("postgres") or users["nobody"]
+            self._user = {"user": user.pw_uid, "group": user.pw_gid}
+            os.chown(home, user.pw_uid, user.pw_gid)
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            self.port = listener.getsockname()[1]
+        (home / "password").write_text(PASSWORD)
+        (home / "password").chmod(0o644)
+        self._run("initdb", "-Ddata", "-Ullmgate", "--pwfile=password", "-Amd5", "-EUTF8", "--locale=C", "--no-sync")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k '' -c fsync=off"
+        self._run("pg_ctl", "start", "-w", "-D", "data", "-l", "log", "-o", options)
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "-w", "-D", "data", "-m", "immediate")
+
+    def url(self, database):
+        return f"postgresql://llmgate:{PASSWORD}@127.0.0.1:{self.port}/{database}"
+
+    def new_schema(self):
+        """As empty as a new database, and far quicker to make."""
+        name = f"test_{next(self._names)}"
+        self.execute(f"CREATE SCHEMA {name}")
+        return f"{self.url('postgres')}?options=-csearch_path%3D{name}"
+
+    def execute(self, statement):
+        with engine_for(self.url("postgres")).connect() as connection:
+            connection.execute(text(statement))
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, *arguments]
+        done = subprocess.run(command, cwd=self._home, capture_output=True, text=True, **self._user)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def engine_for(url):
+    url = url.replace("postgresql:", "postgresql+psycopg:")
+    return create_engine(url, poolclass=NullPool, isolation_level="AUTOCOMMIT")
+
+
+@pytest.fixture(scope="session")
+def postgresql():
+    pytest.importorskip("psycopg", reason="needs psycopg: pip install -r plugins/llmgate-ledger/requirements-dev.txt")
+    found = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+    if found is None or os.name != "posix":
+        pytest.skip("needs PostgreSQL's initdb, on PATH or in /usr/lib/postgresql: apt-get install postgresql")
+    with tempfile.TemporaryDirectory() as home:  # Not pytest's folder, which another user cannot enter.
+        server = PostgreSQL(Path(found).resolve().parent, Path(home))
+        server.start()
+        try:
+            yield server
+        finally:
+            server.crash()
+
+
+class Store:
+    """One empty database, and a folder for the spool."""
+
+    def __init__(self, url, folder):
+        self.url, self.folder, self.is_sqlite = url, folder, url.startswith("sqlite")
+        self.engine = engine_for(url)
+
+    def sql(self, statement):
+        with self.engine.connect() as connection:
+            result = connection.execute(text(statement))
+            return [tuple(row) for row in result] if result.returns_rows else None
+
+    def discrepancies(self):
+        with self.engine.connect() as connection:
+            return list(reports.discrepancies(connection))
+
+    def books(self, **options):
+        return contextlib.closing(Ledger(url=self.url, **options).books(self.folder))
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Nobody else can write."""
+        with self.engine.connect() as connection:
+            lock = "BEGIN IMMEDIATE" if self.is_sqlite else "BEGIN; LOCK ledger_accounts, ledger_workers"
+            connection.exec_driver_sql(lock)
+            try:
+                yield
+            finally:
+                connection.exec_driver_sql("ROLLBACK")
+
+    def config(self, lines="", backend=""):
+        keys = ", ".join(f'{{ name = "{k["name"]}", key = "{k["key"]}", admin = {k["admin"]:d} }}' for k in KEYS)
+        path = self.folder / "llmgate.toml"
+        path.write_text(
+            f"backends = [{backend}]\n"
+            f'[[plugins]]\nuse = "auth"\nkeys = [{keys}]\n'
+            f"[[plugins]]\nuse = \"ledger\"\nurl = '{self.url}'\n"
+            f"prices.sim = {{ input = 0, output = 1_000_000 }}\n{lines}"
+        )
+        return path
+
+    @contextlib.asynccontextmanager
+    async def gateway(self, *servers, plugins=(), keys=KEYS, **options):
+        ledger = {"use": "ledger", "url": self.url, "prices": PRICES} | options
+        listed = [{"use": "auth", "keys": keys}, ledger, *plugins]
+        async with rig(*servers or [SimulatedServer()], plugins=listed, directory=self.folder) as test:
+            test.client.headers["x-api-key"] = "ann"
+            yield Bank(test)
+
+
+class Bank:
+    """A rig whose client is ann, with the ledger's routes at hand."""
+
+    def __init__(self, test):
+        self._test = test
+
+    def __getattr__(self, name):
+        return getattr(self._test, name)
+
+    async def ask(self, method, path, key="ann", **options):
+        return await self.client.request(method, path, headers={"x-api-key": key}, **options)
+
+    async def get(self, path, key="ann", **params):
+        reply = await self.ask("GET", path, key, params=params)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    async def wallet(self, key="ann"):
+        """The balance, what is spent, and what is reserved."""
+        wallet = await self.get("/v1/wallet/balance", key)
+        return tuple(Decimal(wallet[name]) for name in ("balance", "spent", "reserved"))
+
+    async def usage(self, by, *columns, key="ops", **filters):
+        rows = (await self.get("/v1/usage", key, by=by, **filters))["data"]
+        return [tuple(row[name] for name in (*by.split(","), *columns)) for row in rows]
+
+    async def open_top_up(self, amount, key="ann"):
+        return (await self.ask("POST", "/v1/wallet/top_up", key, json={"amount": amount})).json()["reference"]
+
+    async def fund(self, amount, key="ann"):
+        reference = await self.open_top_up(amount, key)
+        assert (await self.ask("POST", f"/admin/top_ups/{reference}/confirm", "ops")).status_code == 200
+
+    async def status_reaches(self, **wanted):
+        async with asyncio.timeout(30):
+            while not wanted.items() <= (status := (await self.gateway.status())["ledger"]).items():
+                await asyncio.sleep(0.02)
+        return status
+
+
+@pytest.fixture
+def sqlite(tmp_path):
+    return Store(f"sqlite:///{tmp_path / 'ledger.db'}", tmp_path)
+
+
+@pytest.fixture
+def remote(postgresql, tmp_path):
+    return Store(postgresql.new_schema(), tmp_path)
+
+
+@pytest.fixture(params=["sqlite", "remote"], ids=["sqlite", "postgresql"])
+def store(request):
+    return request.getfixturevalue(request.param)

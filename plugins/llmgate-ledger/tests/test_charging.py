@@ -1,0 +1,108 @@
+import asyncio
+from decimal import Decimal
+
+import openai
+import pytest
+from sqlalchemy.exc import DBAPIError
+
+from llmgate import Caller
+from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, until
+
+FIVE = "one two three four five"
+
+
+async def test_the_sdks_calls_cost_exactly_their_tokens_and_no_prompt_is_stored(store):
+    prices = {"sim": {"input": 0.10, "cached_input": 0.025, "output": 0.40}}
+    messages = [{"role": "user", "content": "confidential " * 40}]
+    async with store.gateway(prices=prices, currency="EUR") as bank:
+        async with openai.AsyncOpenAI(base_url=f"{bank.url}/v1", api_key="ann", max_retries=0) as sdk:
+            usages = [(await sdk.chat.completions.create(model="sim", messages=messages)).usage for _ in range(3)]
+        cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
+        computed = sum(usage.prompt_tokens for usage in usages) - cached
+        output = sum(usage.completion_tokens for usage in usages)
+        cost = (computed * Decimal("0.10") + cached * Decimal("0.025") + output * Decimal("0.40")) / 10**6
+        assert cached and await bank.wallet() == (-cost, cost, 0)
+        assert (await bank.get("/v1/wallet/balance"))["currency"] == "EUR"
+        counts = await bank.usage("caller", "calls", "input_tokens", "cached_tokens", "output_tokens")
+        assert counts == [("ann", 3, computed + cached, cached, output)]
+    assert "confidential" not in repr([store.sql(f"SELECT * FROM ledger_{name}") for name in ("entries", "shares")])
+    assert not any(b"confidential" in path.read_bytes() for path in store.folder.iterdir())
+
+
+async def test_a_stream_is_metered_without_the_client_seeing_it(store):
+    async with store.gateway(SimulatedServer(kind="vllm", answer=FIVE, tokens_per_event=4)) as bank:
+        assert "usage" not in (await bank.chat(stream=True)).text
+        assert await bank.wallet() == (-5, 5, 0)
+
+
+async def test_failures_cost_nothing_and_a_hang_up_pays_for_what_was_made(store):
+    server = SimulatedServer()
+    server.script(Refusal(400), Answer(FIVE, after=2, fault="error"), Answer(FIVE, after=3, hold=asyncio.Event()))
+    async with store.gateway(server) as bank:
+        await bank.chat()
+        await bank.chat(stream=True)
+        await bank.chat(model="missing")
+        async with bank.stream() as reply:
+            async for line in reply.aiter_lines():
+                if "three" in line:
+                    break
+        await until(lambda: len(bank.records) == 4)
+        assert await bank.usage("outcome", "calls", "cost") == [("cancelled", 1, "3.00"), ("failed", 3, "0.00")]
+
+
+async def test_a_fallback_is_priced_as_the_model_served_and_the_failed_try_earns_nothing(store):
+    servers = SimulatedServer(answer=Refusal(500)), SimulatedServer(["spare"], answer=FIVE)
+    prices = {"sim": {"input": 7, "output": 7}, "spare": {"input": 0, "output": 2_000_000}}
+    failover = {"use": "failover", "fallbacks": {"sim": ["spare"]}}
+    async with store.gateway(*servers, prices=prices, plugins=[failover]) as bank:
+        assert (await bank.chat()).status_code == 200
+        assert await bank.usage("model,backend", "cost") == [("sim", "a", "0.00"), ("spare", "b", "10.00")]
+        assert await bank.usage("caller", "calls") == [("ann", 1)]
+
+
+async def test_every_ballot_is_attributed_and_members_split_their_backends_share_exactly(store):
+    mesh = {"members": {"n1": 1, "n2": 1, "n3": 1}, "owner": {"n1": "eve", "n2": "eve", "n3": "joe"}}
+    servers = (SimulatedServer(answer=FIVE), mesh), (SimulatedServer(answer=FIVE), {"owner": "lab"})
+    async with store.gateway(*servers, plugins=[{"use": "vote", "wait": "all", "distinct": True}]) as bank:
+        assert (await bank.chat(redundancy=2)).status_code == 200
+        assert await bank.usage("owner", "output_tokens", "cost") == [
+            ("eve", 4, "3.333333334"),
+            ("joe", 1, "1.666666666"),
+            ("lab", 5, "5.00"),
+        ]
+        assert await bank.wallet() == (-10, 10, 0)
+    assert store.discrepancies() == []
+
+
+async def test_a_call_that_names_no_model_is_priced_as_its_backends_only_one(sqlite):
+    async with sqlite.gateway(SimulatedServer(answer=FIVE)) as bank:
+        assert (await bank.client.post("/completion", json={"prompt": "Hi"})).status_code == 200
+        assert await bank.usage("model", "cost") == [("sim", "5.00")]
+
+
+async def test_an_embedding_pays_for_input_only_and_a_pass_through_has_no_entry(sqlite):
+    async with sqlite.gateway(prices={"sim": {"input": 1_000_000, "output": 1_000_000}}) as bank:
+        reply = await bank.client.post("/v1/embeddings", json={"model": "sim", "input": FIVE})
+        assert (await bank.client.post("/tokenize", json={"model": "sim", "content": FIVE})).status_code == 200
+        assert await bank.usage("caller", "calls", "cost") == [
+            ("ann", 1, f"{reply.json()['usage']['prompt_tokens']}.00")
+        ]
+
+
+async def test_calls_from_this_process_are_charged_too(sqlite):
+    async with sqlite.gateway(SimulatedServer(answer=FIVE)) as bank:
+        async with bank.gateway.submit("/v1/chat/completions", chat_body(), caller=Caller("bob")):
+            pass
+        assert await bank.wallet("bob") == (-5, 5, 0)
+
+
+async def test_the_database_itself_refuses_to_change_an_entry(store):
+    async with store.gateway() as bank:
+        await bank.chat()
+    for statement in (
+        "UPDATE ledger_entries SET amount = 0",
+        "DELETE FROM ledger_entries",
+        "DELETE FROM ledger_shares",
+    ):
+        with pytest.raises(DBAPIError, match="append-only"):
+            store.sql(statement)

@@ -1,0 +1,195 @@
+"""Prepaid balances and monthly budgets."""
+
+import asyncio
+import time
+
+import pytest
+from llmgate_ledger import money, reserving
+from llmgate_ledger.entries import Entry, Work, month_of
+from llmgate_ledger.tariff import Terms
+
+from llmgate import hookimpl
+from llmgate.testing import Answer, Refusal, SimulatedServer, until
+
+LONG = " ".join(["word"] * 100)
+
+
+def caps(server):
+    return [request.json.get("max_tokens") for request in server.requests]
+
+
+async def test_a_call_that_cannot_be_covered_is_refused_before_it_is_queued(store):
+    server = SimulatedServer(slots=1, answer=Answer(LONG, hold=(hold := asyncio.Event())))
+    async with store.gateway(server, prepaid=True) as bank:
+        await bank.fund(10)
+        running = asyncio.create_task(bank.chat(max_tokens=6))
+        await until(lambda: server.active)
+        refused = await bank.chat(max_tokens=5, stream=True)
+        assert (refused.status_code, refused.json()["error"]["code"]) == (402, "insufficient_balance")
+        assert "may cost 5.00 USD, and the balance is 10.00 USD, of which running calls have reserved 6" in refused.text
+        assert await bank.wallet() == (10, 0, 6)
+        hold.set()
+        await running
+        assert (await bank.wallet(), caps(server)) == ((4, 6, 0), [6])
+
+
+async def test_calls_at_once_cannot_overspend(store):
+    server = SimulatedServer(slots=50, answer=LONG)
+    async with store.gateway(server, prepaid=True) as bank:
+        await bank.fund(100)
+        replies = await asyncio.gather(*(bank.chat(max_tokens=7, stream=bool(n % 2)) for n in range(40)))
+        assert sorted(reply.status_code for reply in replies) == [200] * 14 + [402] * 26
+        assert await bank.wallet() == (2, 98, 0)
+    assert store.discrepancies() == []
+
+
+async def test_output_is_capped_at_what_was_reserved_and_the_unused_part_is_free_at_once(store):
+    server = SimulatedServer(answer=LONG)
+    server.script("two words")
+    async with store.gateway(server, prepaid=True, max_output=20) as bank:
+        await bank.fund(30)
+        assert [(await bank.chat()).status_code for _ in range(4)] == [200, 200, 200, 402]
+        assert (caps(server), await bank.wallet()) == ([20, 20, 8], (0, 30, 0))
+
+
+async def test_the_reservation_counts_every_ballot_and_choice(sqlite):
+    server = SimulatedServer(slots=8, answer=LONG)
+    async with sqlite.gateway(server, prepaid=True, plugins=[{"use": "vote", "wait": "all"}]) as bank:
+        await bank.fund(62)
+        assert (await bank.chat(n=2, redundancy=3, max_tokens=11)).status_code == 402
+        assert (await bank.chat(n=2, redundancy=3)).status_code == 200
+        assert (set(caps(server)), await bank.wallet()) == ({10}, (2, 60, 0))
+
+
+async def test_a_prompt_of_tiny_tokens_is_reserved_for_in_full(sqlite):
+    dense = "1 " * 500  # Twice the tokens that the core estimates.
+    async with sqlite.gateway(prepaid=True, prices={"sim": {"input": 1_000_000, "output": 0}}) as bank:
+        await bank.fund(400)
+        assert (await bank.chat(dense)).status_code == 402
+        await bank.fund(700)
+        used = (await bank.chat(dense)).json()["usage"]["prompt_tokens"]
+        assert used > 500 and await bank.wallet() == (1100 - used, used, 0)
+        assert caps(bank.servers[0]) == [None]
+
+
+class IgnoresTheCap:
+    @hookimpl
+    def attempt(self, call, call_next):
+        return call_next(call.without("max_tokens"))
+
+
+async def test_a_call_that_outgrows_its_reservation_takes_nothing_that_is_reserved_or_not_there(store):
+    server = SimulatedServer()
+    server.script(Answer("a b c d", hold=(hold := asyncio.Event())), LONG)
+    async with store.gateway(server, prepaid=True, plugins=[IgnoresTheCap()]) as bank:
+        await bank.fund(30)
+        running = asyncio.create_task(bank.chat(max_tokens=4))
+        await until(lambda: server.active)
+        await bank.chat(max_tokens=1)
+        assert await bank.wallet() == (4, 26, 4)
+        hold.set()
+        await running
+        assert await bank.wallet() == (0, 30, 0)
+    assert store.sql("SELECT max(waived) FROM ledger_entries") == [(74 * money.ONE,)]
+    assert store.discrepancies() == []
+
+
+async def test_a_dearer_fallback_is_reserved_for_at_its_own_price(store):
+    spare = SimulatedServer(["spare"], answer=LONG)
+    prices = {"sim": {"input": 0, "output": 1_000_000}, "spare": {"input": 0, "output": 3_000_000}}
+    plugins = [{"use": "failover", "fallbacks": {"sim": ["spare"]}, "retries": 0}]
+    async with store.gateway(
+        SimulatedServer(answer=Refusal(500)), spare, prices=prices, prepaid=True, plugins=plugins
+    ) as bank:
+        await bank.fund(40)
+        assert [(await bank.chat(max_tokens=10)).status_code for _ in range(2)] == [200, 402]
+        await until(lambda: len(bank.records) == 2)
+        assert (caps(spare), await bank.wallet()) == ([10], (10, 30, 0))
+
+
+async def test_a_hang_up_in_the_queue_frees_its_reservation(store):
+    server = SimulatedServer(slots=1, answer=Answer(hold=asyncio.Event()))
+    async with store.gateway(server, callers={"ann": {"prepaid": True}}) as bank:
+        await bank.fund(10)
+        ahead = asyncio.create_task(bank.chat(headers={"x-api-key": "bob"}))
+        await until(lambda: server.active)
+        queued = asyncio.create_task(bank.chat())
+        async with asyncio.timeout(30):
+            while not (await bank.gateway.status())["slots"]["waiting"]:
+                await asyncio.sleep(0.01)
+        assert await bank.wallet() == (10, 0, 10)
+        for count, task in enumerate((queued, ahead), 1):
+            task.cancel()
+            await until(lambda count=count: len(bank.records) == count)
+        assert await bank.wallet() == (10, 0, 0)
+
+
+def test_a_reservation_that_comes_after_its_calls_entry_holds_nothing(store):
+    terms = Terms(monthly_budget=money.ONE)
+    with store.books() as books:
+        books.keep([Entry("late", "ann", terms, time.time(), "/", "sim", "cancelled", [])])
+        books.post()
+        with books.database.writing() as connection:
+            needs = [reserving.Need(name, "ann", terms, "2026-01", 0, 10**6, 5, 5) for name in ("late", "timely")]
+            reserving.reserve(connection, "worker", needs)
+    assert store.sql("SELECT id, amount FROM ledger_reservations") == [("timely", 5)]
+
+
+async def test_a_budget_counts_only_this_month_and_named_callers_can_differ(store):
+    long_ago = time.time() - 40 * 86400
+    with store.books() as books:
+        work = Work("a", "sim", "ok", [("a", "", 1)], 0, 0, 9, False, 9 * money.ONE)
+        books.keep([Entry("old", "ann", Terms(monthly_budget=10 * money.ONE), long_ago, "/", "sim", "ok", [work])])
+    callers = {"bob": {"monthly_budget": 0}, "ops": {"unlimited": True}}
+    async with store.gateway(SimulatedServer(answer=LONG), monthly_budget=10, callers=callers) as bank:
+        assert (await bank.chat(max_tokens=8)).status_code == 200
+        refused = (await bank.chat(max_tokens=3)).json()["error"]
+        assert refused["code"] == "budget_exceeded" and "2.00 USD is left" in refused["message"]
+        assert [(await bank.chat(headers={"x-api-key": key})).status_code for key in ("bob", "ops")] == [402, 200]
+        wallet = await bank.get("/v1/wallet/balance")
+        assert (wallet["spent"], wallet["spent_this_month"], wallet["monthly_budget"]) == ("17.00", "8.00", "10.00")
+    assert (month_of(long_ago), 9 * money.ONE) in store.sql("SELECT month, spent FROM ledger_months")
+
+
+def test_a_late_entry_is_not_held_back_by_another_months_reservations(store):
+    terms, work = Terms(monthly_budget=10), Work("a", "sim", "ok", [("a", "", 1)], 0, 0, 9, False, 9)
+    with store.books() as books:
+        with books.database.writing() as connection:
+            reserving.reserve(connection, "worker", [reserving.Need("new", "ann", terms, "1970-02", 0, 10**6, 8, 8)])
+        books.keep([Entry("old", "ann", terms, 0, "/", "sim", "ok", [work])])
+        books.post()
+    assert store.sql("SELECT amount, waived FROM ledger_entries") == [(-9, 0)]
+
+
+async def test_a_limited_caller_finds_no_door_without_a_price(sqlite):
+    async with sqlite.gateway(SimulatedServer(["sim", "unpriced"]), prepaid=True) as bank:
+        await bank.fund(10)
+        replies = [
+            await bank.chat(model="unpriced"),
+            await bank.client.post("/completion", json={"prompt": "Hi"}),
+            await bank.chat(model="missing"),
+            await bank.chat(max_tokens=10**400),
+        ]
+        assert [(reply.status_code, reply.json()["error"]["code"]) for reply in replies] == [
+            (403, "no_price"),
+            (400, "no_price"),
+            (404, "model_not_found"),
+            (402, "insufficient_balance"),
+        ]
+        assert not bank.servers[0].requests
+
+
+@pytest.mark.parametrize(("asked", "status", "sent"), [({}, 200, [4096, None]), ({"max_tokens": 50}, 400, [50])])
+async def test_our_own_cap_is_dropped_where_the_context_is_the_tighter_one(sqlite, asked, status, sent):
+    too_long = Refusal(400, "This model's maximum context length is 40 tokens.")
+    server = SimulatedServer(kind="vllm", answer=lambda request: too_long if "max_tokens" in request else "Fine.")
+    async with sqlite.gateway(server, monthly_budget=5000) as bank:
+        assert ((await bank.chat(**asked)).status_code, caps(server)) == (status, sent)
+
+
+def test_absurd_usage_cannot_overflow_an_account_and_block_later_entries(store):
+    work = Work("a", "sim", "ok", [("a", "", 1)], 2**40, 0, 2**40, False, 10**30)
+    with store.books() as books:
+        books.keep([Entry(name, "ann", Terms(), 0, "/", "sim", "ok", [work]) for name in "ab"])
+        books.post()
+    assert store.sql("SELECT spent FROM ledger_accounts") == [(money.LARGEST_TOTAL,)]

@@ -1,0 +1,140 @@
+"""Several gateway processes on one database."""
+
+import asyncio
+import contextlib
+import random
+import re
+import sys
+from collections import Counter
+
+import httpx
+import pytest
+from llmgate_ledger import money, reserving, top_ups
+
+from llmgate import Caller, Gateway
+from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, serve, until
+
+FIVE = "one two three four five"
+CHAT = "/v1/chat/completions"
+
+
+@contextlib.asynccontextmanager
+async def workers(config, count):
+    """Each is a process and a client. They start at once, so they race to migrate."""
+
+    async def address(process):
+        while not (found := re.search(rb"serving at (\S+)/v1", line := await process.stdout.readline())):
+            assert line, "the worker did not start"
+        return found[1].decode()
+
+    async def kill(process):
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.communicate()
+
+    command = [sys.executable, "-m", "llmgate", "serve", "--config", config, "--port", "0"]
+    async with contextlib.AsyncExitStack() as stack:
+        processes = []
+        for _ in range(count):
+            processes.append(await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE))
+            stack.push_async_callback(kill, processes[-1])
+        clients = [loopback_client(await address(process), headers={"x-api-key": "ann"}) for process in processes]
+        yield processes, [await stack.enter_async_context(client) for client in clients]
+
+
+def credit(store, amount):
+    with store.books() as books, books.database.writing() as connection:
+        top_ups.credit(connection, "ann", amount * money.ONE, "ops")
+
+
+@pytest.mark.slow
+async def test_after_calls_at_once_from_several_workers_and_a_crash_balances_equal_their_entries(store):
+    chance, whole, statuses = random.Random(7), set(), Counter()
+
+    async def call(client, key, stream, leaves):
+        body = chat_body(max_tokens=8, stream=stream)
+        with contextlib.suppress(httpx.TransportError):
+            async with client.stream("POST", CHAT, json=body, headers={"x-api-key": key}) as reply:
+                statuses[reply.status_code] += 1
+                if reply.status_code == 200 and not leaves:
+                    await reply.aread()
+                    whole.add(reply.headers["x-request-id"])
+
+    async def keep_calling(client, key):
+        for _ in range(20):
+            await call(client, key, stream=chance.random() < 0.5, leaves=chance.random() < 0.2)
+
+    async with serve(SimulatedServer(answer=FIVE, slots=64, decode_rate=500), lifespan="off") as backend:
+        config = store.config("callers.ann.prepaid = true\nlease = 2", f'"{backend.url}"')
+        async with workers(config, 3) as (processes, clients):
+            credit(store, 500)
+            calls = asyncio.gather(
+                *(keep_calling(c, key) for c in clients for key in ("ann", "ann", "ann", "ann", "bob"))
+            )
+            await until(lambda: len(whole) > 40, 60)
+            processes[0].kill()
+            await calls
+            await until(lambda: not store.sql("SELECT * FROM ledger_reservations"), 60)
+            wallet = (await clients[1].get("/v1/wallet/balance")).json()
+
+    charged = dict(store.sql("SELECT id, -amount FROM ledger_entries WHERE kind = 'call'"))
+    assert set(statuses) == {200, 402}
+    assert {charged[call_id] for call_id in whole} == {5 * money.ONE}
+    [(total,)] = store.sql("SELECT sum(amount) FROM ledger_entries WHERE caller = 'ann'")
+    assert 0 <= total < 500 * money.ONE and wallet["balance"] == money.show(int(total))
+    assert store.discrepancies() == []
+
+
+@pytest.mark.slow
+async def test_a_killed_workers_ended_calls_are_charged_and_its_running_ones_come_free(store):
+    server = SimulatedServer(answer=FIVE)
+    server.script(Answer(hold=asyncio.Event()), Answer(FIVE, hold=(hold := asyncio.Event())))
+    async with serve(server, lifespan="off") as backend:
+        async with workers(store.config("prepaid = true", f'"{backend.url}"'), 1) as ([process], [client]):
+            credit(store, 100)
+            running = asyncio.create_task(client.post(CHAT, json=chat_body(max_tokens=60)))
+            await until(lambda: server.active == 1, 30)
+            ending = asyncio.create_task(client.post(CHAT, json=chat_body(max_tokens=30)))
+            await until(lambda: server.active == 2, 30)
+            with store.stalled():
+                hold.set()
+                assert (await ending).status_code == 200
+                process.kill()
+                await process.wait()
+            with pytest.raises(httpx.TransportError):
+                await running
+    assert store.sql("SELECT count(*) FROM ledger_reservations") == [(2,)]
+    async with store.gateway(prepaid=True, lease=2) as bank:
+        await until(lambda: not store.sql("SELECT * FROM ledger_reservations"), 30)
+        assert await bank.wallet() == (95, 5, 0)
+
+
+def test_only_a_worker_that_stops_beating_is_taken_for_gone(store):
+    watcher, other = reserving.Pulse("watcher", patience=3), reserving.Pulse("other", patience=3)
+    with store.books() as books, books.database.writing() as connection:
+        assert [(other.beat(connection), watcher.beat(connection)) for _ in range(10)] == [([], [])] * 10
+        assert [watcher.beat(connection) for _ in range(3)] == [[], [], ["other"]]
+
+
+async def test_a_running_call_keeps_its_price_and_reservation_across_a_reload(store):
+    server = SimulatedServer(answer=FIVE)
+    server.script(Answer(FIVE, hold=(hold := asyncio.Event())))
+
+    async def call():
+        async with gateway.submit(CHAT, chat_body(max_tokens=10), caller=Caller("ann")):
+            pass
+
+    async with serve(server, lifespan="off") as backend:
+        config = store.config("prepaid = true", f'"{backend.url}"')
+        async with (gateway := Gateway.from_toml(config)).lifespan():
+            credit(store, 100)
+            running = asyncio.create_task(call())
+            await until(lambda: server.active)
+            config.write_text(config.read_text().replace("1_000_000", "2_000_000"))
+            await gateway.reload()
+            assert store.sql("SELECT amount FROM ledger_reservations") == [(10 * money.ONE,)]
+            await call()
+            hold.set()
+            await running
+    assert store.sql("SELECT spent FROM ledger_accounts") == [(15 * money.ONE,)]
+    assert store.sql("SELECT * FROM ledger_reservations") == []
