@@ -1,0 +1,109 @@
+"""Reads a batch's input, however it was saved, and says what is wrong with a line."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from llmgate.protocol import loads
+from llmgate_batch.batches.objects import Problem
+from llmgate_batch.batches.ordering import rank
+
+# Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
+_PADDING = " \t\n\f\v\xa0\ufeff\u200b\x1a\0"
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LONGEST_ID = 512
+
+
+class Line(NamedTuple):
+    number: int
+    custom_id: str
+    rank: bytes
+    """Its place in the order of running. No two are equal, even for one prompt."""
+    body: bytes
+
+
+class BadLineError(Exception):
+    def __init__(self, code: str, message: str, param: str | None = None) -> None:
+        self.code, self.message, self.param = code, message, param
+
+    def at(self, number: int) -> Problem:
+        return Problem(self.code, f"Line {number} {self.message}", self.param, number)
+
+
+def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | None]]:
+    """Each line that is not blank, with the number that an editor shows. None stands for one that is too long."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
+    with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace") as text:
+        for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
+            if len(line.removesuffix("\n")) > longest:
+                while line and not line.endswith("\n"):
+                    line = text.readline(longest)
+                yield number, None
+            elif line := line.strip(_PADDING):
+                yield number, line
+
+
+def read_lines(path: Path, endpoint: str, longest: int) -> Generator[Line | Problem]:
+    for number, text in numbered_lines(path, longest):
+        try:
+            if text is None:
+                raise BadLineError("line_too_long", f"is longer than {longest} bytes (limits.body_bytes).")
+            yield _checked(number, parse(text), endpoint)
+        except BadLineError as error:
+            yield error.at(number)
+
+
+def parse(text: str) -> dict[str, Any]:
+    try:
+        request = loads(_as_utf8(text))
+    except ValueError as error:
+        cause = (
+            f"{error.msg.removesuffix(' at')} at column {error.colno}"
+            if isinstance(error, json.JSONDecodeError)
+            else error
+        )
+        raise BadLineError("invalid_json_line", f"is not JSON ({cause}). Put one whole request on each line.") from None
+    if not isinstance(request, dict):
+        raise BadLineError("invalid_json_line", "is not a JSON object. Put one whole request on each line.")
+    return request
+
+
+def endpoint_of(url: object) -> str:
+    """As with a call, the `/v1` may be left out."""
+    return "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
+
+
+def _as_utf8(text: str) -> bytes:
+    if text.isascii() or not _UNDECODED.search(text):
+        return text.encode()
+    # Windows PowerShell writes its own code page, in which hardly any text is valid UTF-8 by chance.
+    if _UNDECODED.sub("", text).isascii():
+        return text.encode(errors="surrogateescape").decode("cp1252", "replace").encode()
+    raise BadLineError("invalid_json_line", "mixes UTF-8 with another encoding. Save the file as UTF-8.")
+
+
+def _checked(number: int, request: dict[str, Any], endpoint: str) -> Line:
+    custom_id, url, body = request.get("custom_id"), request.get("url"), request.get("body")
+    if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _LONGEST_ID:
+        message = f"needs a `custom_id`: a string of 1 to {_LONGEST_ID} characters, in quotes."
+        raise BadLineError("invalid_custom_id", message, "custom_id")
+    if (method := str(request.get("method") or "POST")).strip().upper() != "POST":
+        raise BadLineError("invalid_method", f"has the `method` {method[:100]!r}, and it must be POST.", "method")
+    if url is not None and endpoint_of(url) != endpoint:
+        raise BadLineError("invalid_url", f"has the `url` {str(url)[:100]!r}, but the batch is for {endpoint}.", "url")
+    if not isinstance(body, dict):
+        raise BadLineError("invalid_body", "needs a `body`, as a JSON object.", "body")
+    if not isinstance(body.get("model"), str) or not body["model"]:
+        raise BadLineError("invalid_body", "needs a `model` in its `body`, as a string.", "body.model")
+    whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
+    try:
+        return Line(number, custom_id, rank(whole) + number.to_bytes(8), msgspec.json.encode(whole))
+    except (RecursionError, OverflowError, ValueError):
+        raise BadLineError("invalid_body", "has a `body` too deep or too odd to send.", "body") from None

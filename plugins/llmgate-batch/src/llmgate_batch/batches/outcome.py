@@ -1,0 +1,61 @@
+"""The lines of a batch's output and error files."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from msgspec.json import encode
+
+from llmgate import GatewayError, Reply
+from llmgate.protocol import loads
+from llmgate_batch.batches.objects import Problem, new_id
+
+
+class Outcome(NamedTuple):
+    ok: bool
+    text: bytes
+    tokens: tuple[int, int, int, int] = (0, 0, 0, 0)
+    """Input, the cached part of it, output, and the reasoning part of that."""
+
+
+async def answered(custom_id: str, request_id: str, reply: Reply) -> Outcome:
+    raw = reply.body or b"".join([event.raw async for event in reply.events()])
+    try:
+        body = loads(raw)
+    except ValueError:
+        body = raw.decode(errors="replace")
+    response = {"status_code": reply.status, "request_id": request_id, "body": body}
+    return Outcome(reply.status < 400, _line(custom_id, response, None), _tokens(body))
+
+
+def refused(custom_id: str, request_id: str, error: GatewayError) -> Outcome:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+    return Outcome(False, _line(custom_id, {"status_code": error.status, "request_id": request_id, "body": body}, None))
+
+
+def unanswered(custom_id: str, why: Problem) -> bytes:
+    return _line(custom_id, None, {"code": why.code, "message": why.message})
+
+
+def _line(custom_id: str, response: object, error: object) -> bytes:
+    line = encode({"id": new_id("batch_req_"), "custom_id": custom_id, "response": response, "error": error})
+    # Python's `splitlines` would break a line at each of these.
+    for separator in () if line.isascii() else "\x85\u2028\u2029":
+        line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return line + b"\n"
+
+
+def _tokens(body: Any) -> tuple[int, int, int, int]:
+    def count(*path: str) -> int:
+        value = body
+        for name in ("usage", *path):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value if type(value) is int and 0 <= value < 1 << 40 else 0
+
+    return (
+        count("prompt_tokens") or count("input_tokens"),
+        count("prompt_tokens_details", "cached_tokens") or count("input_tokens_details", "cached_tokens"),
+        count("completion_tokens") or count("output_tokens"),
+        count("completion_tokens_details", "reasoning_tokens") or count("output_tokens_details", "reasoning_tokens"),
+    )

@@ -1,0 +1,167 @@
+"""The folder that workers share: an index in SQLite, each file's bytes, and a worksheet for each running job."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import shutil
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from msgspec.json import decode, encode
+
+from llmgate_batch.batches.objects import ENDINGS, Batch, File, Options, Terms, now
+from llmgate_batch.storage import Database, StoreError, make_folder, store_errors
+
+_SCHEMA = (
+    "create table files (id text primary key, owner text, purpose text, expires_at integer, document blob)",
+    "create index files_by_owner on files (owner, id)",
+    "create table batches (id text primary key, owner text, ended_at integer, terms blob, document blob)",
+    "create index batches_by_owner on batches (owner, id)",
+    "create index batches_by_end on batches (ended_at, id)",
+)
+# A file with no row may be one that a worker is still writing.
+_ABANDONED_SECONDS = 3600
+
+
+class Store:
+    def __init__(self, folder: Path, options: Options) -> None:
+        self.folder = folder
+        self._options = options
+        self._index = Database(folder / "batches.sqlite3", _SCHEMA)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        for folder in (self.folder, self.folder / "files", self.folder / "jobs"):
+            await asyncio.to_thread(make_folder, folder)
+        async with self._index.opened():
+            yield self
+
+    def content(self, file_id: str) -> Path:
+        """Only for an id that was made here, never for one that a request gave."""
+        return self.folder / "files" / file_id
+
+    def worksheet(self, batch_id: str) -> Path:
+        return self.folder / "jobs" / f"{batch_id}.sqlite3"
+
+    def require_room(self, size: int) -> None:
+        """New work may not use the last of the disk, which running jobs need for their results."""
+        with store_errors():
+            if shutil.disk_usage(self.folder).free - size < self._options.min_free_bytes:
+                raise StoreError.full()
+
+    # Files.
+
+    def describe(self, file_id: str, size: int, filename: str, purpose: str, keep: float) -> File:
+        expires_at = math.ceil(time.time() + min(keep, self._options.keep))
+        return File(id=file_id, bytes=size, filename=filename, purpose=purpose, created_at=now(), expires_at=expires_at)
+
+    async def add_file(self, owner: str, file: File) -> None:
+        await self._index.change(lambda connection: _insert_file(connection, owner, file))
+
+    async def file(self, owner: str, file_id: str) -> File | None:
+        query = "select document from files where owner = ? and id = ? and expires_at > ?"
+        rows = await self._index.rows(query, owner, file_id, now())
+        return decode(rows[0][0], type=File) if rows else None
+
+    async def files(
+        self, owner: str, purpose: str | None, after: str | None, limit: int, *, rising: bool
+    ) -> list[File]:
+        beyond, order = (">", "asc") if rising else ("<", "desc")
+        query = f"""
+            select document from files where owner = ? and expires_at > ? and purpose = coalesce(?, purpose)
+            and coalesce(id {beyond} ?, true) order by id {order} limit ?"""
+        rows = await self._index.rows(query, owner, now(), purpose, after, limit)
+        return [decode(document, type=File) for (document,) in rows]
+
+    async def delete_file(self, file: File) -> None:
+        await self._index.rows("delete from files where id = ?", file.id)
+        if file.id not in await self._still_to_read():
+            await asyncio.to_thread(self.content(file.id).unlink, missing_ok=True)
+
+    # Batches.
+
+    async def add_batch(self, batch: Batch, terms: Terms) -> None:
+        row = batch.id, terms.owner.name, encode(terms), encode(batch)
+        await self._index.rows("insert into batches values (?, ?, null, ?, ?)", *row)
+
+    async def batch(self, owner: str, batch_id: str) -> Batch | None:
+        rows = await self._index.rows("select document from batches where owner = ? and id = ?", owner, batch_id)
+        return decode(rows[0][0], type=Batch) if rows else None
+
+    async def batches(self, owner: str, after: str | None, limit: int) -> list[Batch]:
+        query = "select document from batches where owner = ? and coalesce(id < ?, true) order by id desc limit ?"
+        return [decode(document, type=Batch) for (document,) in await self._index.rows(query, owner, after, limit)]
+
+    async def unfinished(self) -> list[tuple[Batch, Terms]]:
+        """The oldest first."""
+        return await self._with_terms("where ended_at is null order by id")
+
+    async def last_finished(self, limit: int) -> list[tuple[Batch, Terms]]:
+        return await self._with_terms("where ended_at is not null order by ended_at desc, id desc limit ?", limit)
+
+    async def update(self, batch_id: str, edit: Callable[[Batch], None], files: Sequence[File] = ()) -> Batch:
+        """Edits the batch as it now stands, and gives its owner `files`: all or nothing."""
+
+        def change(connection: sqlite3.Connection) -> Batch:
+            owner, before = connection.execute(
+                "select owner, document from batches where id = ?", [batch_id]
+            ).fetchone()
+            edit(batch := decode(before, type=Batch))
+            if (after := encode(batch)) != before:
+                ended_at = now() if batch.status in ENDINGS else None
+                query = "update batches set document = ?, ended_at = ? where id = ?"
+                connection.execute(query, (after, ended_at, batch_id))
+            for file in files:
+                _insert_file(connection, owner, file)
+            return batch
+
+        return await self._index.change(change)
+
+    # Tidying, by the one worker that runs the jobs.
+
+    async def drop_worksheet(self, batch_id: str) -> None:
+        await asyncio.to_thread(_remove, list((self.folder / "jobs").glob(f"{batch_id}.*")))
+
+    async def sweep(self) -> None:
+        """Removes what has expired, and what a killed worker left behind. Bytes go first, in case the disk is full."""
+        moment = now()
+        expiry: dict[str, float] = dict(await self._index.rows("select id, expires_at from files"))
+        sheets = await asyncio.to_thread(lambda: list((self.folder / "jobs").glob("batch_*")))
+        running = {batch.id for batch, _ in await self.unfinished()}
+        needed = await self._still_to_read()
+
+        def is_over(path: Path) -> bool:
+            with suppress(FileNotFoundError):
+                return expiry.get(path.name, path.stat().st_mtime + _ABANDONED_SECONDS) <= moment
+            return False
+
+        def remove() -> None:
+            _remove([path for path in sheets if path.stem not in running])
+            _remove([path for path in self.folder.glob("files/file-*") if path.name not in needed and is_over(path)])
+
+        await asyncio.to_thread(remove)
+        await self._index.rows("delete from files where expires_at <= ?", moment)
+        await self._index.rows("delete from batches where ended_at < ?", moment - self._options.keep)
+
+    async def _still_to_read(self) -> set[str]:
+        return {batch.input_file_id for batch, _ in await self.unfinished() if batch.in_progress_at is None}
+
+    async def _with_terms(self, choice: str, *values: int) -> list[tuple[Batch, Terms]]:
+        rows = await self._index.rows(f"select document, terms from batches {choice}", *values)
+        return [(decode(document, type=Batch), decode(terms, type=Terms)) for document, terms in rows]
+
+
+def _insert_file(connection: sqlite3.Connection, owner: str, file: File) -> None:
+    row = file.id, owner, file.purpose, file.expires_at, encode(file)
+    connection.execute("insert into files values (?, ?, ?, ?, ?)", row)
+
+
+def _remove(paths: Sequence[Path]) -> None:
+    with store_errors():
+        for path in paths:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,120 @@
+"""One job's lines and results, in a database of their own, so that memory does not grow with the job."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from itertools import starmap
+from pathlib import Path
+from typing import Self
+
+import anyio.lowlevel
+
+from llmgate_batch.batches.jsonl import Line
+from llmgate_batch.batches.objects import Counts, Problem, Tokens
+from llmgate_batch.batches.outcome import Outcome, unanswered
+from llmgate_batch.storage import Database
+
+_SCHEMA = (
+    "create table lines (number integer primary key, custom_id text unique, rank blob, body blob)",
+    "create index lines_by_rank on lines (rank)",
+    "create table results (number integer primary key, ok integer, text blob)",
+    "create table totals (lines, completed, failed, input, cached, output, reasoning)",
+    "insert into totals values (0, 0, 0, 0, 0, 0, 0)",
+)
+_MOST_PROBLEMS = 100
+_BYTES_IN_A_STEP = 1024 * 1024
+
+
+class Worksheet:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, _SCHEMA, durable=False)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        async with self._database.opened():
+            yield self
+
+    async def load(self, lines: Iterator[Line | Problem]) -> list[Problem]:
+        """Takes the lines in, and returns the first of their problems."""
+        problems: list[Problem] = []
+
+        def step(connection: sqlite3.Connection) -> bool:
+            size = 0
+            for line in lines:
+                if isinstance(line, Problem):
+                    problems.append(line)
+                elif not connection.execute("insert or ignore into lines values (?, ?, ?, ?)", line).rowcount:
+                    problems.append(_repeated(connection, line))
+                else:
+                    size += len(line.body)
+                if size > _BYTES_IN_A_STEP or len(problems) == _MOST_PROBLEMS:
+                    return len(problems) < _MOST_PROBLEMS
+            return False
+
+        while await self._database.change(step):
+            await anyio.lowlevel.checkpoint()
+        await self._database.rows("update totals set lines = (select count(*) from lines)")
+        await self._database.rows("pragma wal_checkpoint(truncate)")  # From here on, a power cut spares them.
+        return problems
+
+    async def pending(self) -> AsyncIterator[Line]:
+        """The lines that have no result, by rank."""
+        rank = b""
+        while lines := await self._database.run(partial(_pending_after, rank)):
+            for line in lines:
+                yield line
+            rank = lines[-1].rank
+
+    async def record(self, line: Line, outcome: Outcome) -> None:
+        def change(connection: sqlite3.Connection) -> None:
+            row = line.number, outcome.ok, outcome.text
+            if connection.execute("insert or ignore into results values (?, ?, ?)", row).rowcount:
+                query = """
+                    update totals set completed = completed + ?, failed = failed + ?,
+                    input = input + ?, cached = cached + ?, output = output + ?, reasoning = reasoning + ?"""
+                connection.execute(query, (outcome.ok, not outcome.ok, *outcome.tokens))
+
+        await self._database.change(change)
+
+    async def totals(self) -> tuple[Counts, Tokens]:
+        [(*counts, given, cached, made, reasoning)] = await self._database.rows("select * from totals")
+        tokens = Tokens(given, {"cached_tokens": cached}, made, {"reasoning_tokens": reasoning}, given + made)
+        return Counts(*counts), tokens
+
+    async def export(self, path: Path, *, ok: bool, unfinished: Problem) -> int:
+        """Writes the answers or the failures, in the order of the input, and returns their size."""
+        query = """
+            select custom_id, text from lines left join results using (number)
+            where coalesce(ok, false) = ? order by number"""
+
+        def write(connection: sqlite3.Connection) -> int:
+            with path.open("wb") as file, closing(connection.execute(query, [ok])) as rows:
+                for custom_id, text in rows:
+                    file.write(text or unanswered(custom_id, unfinished))
+                file.flush()
+                os.fsync(file.fileno())
+                return file.tell()
+
+        return await self._database.run(write)
+
+
+def _pending_after(rank: bytes, connection: sqlite3.Connection) -> list[Line]:
+    query = "select * from lines where rank > ? and number not in (select number from results) order by rank limit 64"
+    lines, size = [], 0
+    with closing(connection.execute(query, [rank])) as rows:
+        for line in starmap(Line, rows):
+            lines.append(line)
+            size += len(line.body)
+            if size > _BYTES_IN_A_STEP:
+                break
+    return lines
+
+
+def _repeated(connection: sqlite3.Connection, line: Line) -> Problem:
+    [first] = connection.execute("select number from lines where custom_id = ?", [line.custom_id]).fetchone()
+    message = f"Line {line.number} repeats the `custom_id` {line.custom_id[:100]!r} of line {first}."
+    return Problem("duplicate_custom_id", message, "custom_id", line.number)

@@ -1,0 +1,114 @@
+"""The command's side of the Batch API. A failure is a `ConfigError`, which the command prints as one line."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from llmgate import ConfigError
+from llmgate_batch.deferred.openai import base_url
+
+KEY_VARIABLE = "LLMGATE_KEY"
+
+
+class UnavailableError(ConfigError):
+    """The gateway may be restarting."""
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ConfigError(f"{KEY_VARIABLE} holds characters that no key has.")
+        headers = {"authorization": f"Bearer {key}"} if key else {}
+        timeout = httpx.Timeout(300, connect=10)
+        self._http = httpx.Client(base_url=base_url(url), headers=headers, timeout=timeout, trust_env=False)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def upload(self, source: Path) -> str:
+        name = source.name.encode(errors="replace").decode()
+        with source.open("rb") as file:
+            return str(self._ask("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})["id"])
+
+    def create(self, file_id: str, endpoint: str, window: str, metadata: Mapping[str, str]) -> dict[str, Any]:
+        order = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": window, "metadata": metadata}
+        return self._ask("POST", "batches", json=order)
+
+    def batch(self, batch_id: str) -> dict[str, Any]:
+        return self._ask("GET", f"batches/{quote(batch_id, '')}")
+
+    def cancel(self, batch_id: str) -> dict[str, Any]:
+        return self._ask("POST", f"batches/{quote(batch_id, '')}/cancel")
+
+    def batches(self) -> Iterator[dict[str, Any]]:
+        """The newest first."""
+        query = {"limit": "100"}
+        while True:
+            page = self._ask("GET", "batches", params=query)
+            yield from page["data"]
+            if not page.get("has_more"):
+                return
+            query["after"] = page["data"][-1]["id"]
+
+    def download(self, files: Mapping[Path, str]) -> None:
+        """No file has its name until all are whole."""
+        parts = {path: path.with_name(f"{path.name}.{os.getpid()}.part") for path in files}
+        try:
+            for path, file_id in files.items():
+                with (
+                    self._request("GET", f"files/{quote(file_id, '')}/content") as reply,
+                    parts[path].open("wb") as part,
+                ):
+                    part.writelines(reply.iter_bytes())
+            for path, whole in parts.items():
+                whole.replace(path)
+        finally:
+            for leftover in parts.values():
+                leftover.unlink(missing_ok=True)
+
+    def _ask(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+        with self._request(method, path, **options) as reply:
+            found = _json(reply)
+        if "object" not in found:
+            raise ConfigError(f"{self._http.base_url} is not a Batch API. Check --url.")
+        return found
+
+    @contextmanager
+    def _request(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as reply:
+                if not reply.is_success:
+                    raise _refusal(reply)
+                yield reply
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"no gateway answers at {self._http.base_url} ({error}). See --url.") from None
+
+
+def _json(reply: httpx.Response) -> dict[str, Any]:
+    reply.read()
+    try:
+        found = reply.json()
+    except ValueError:
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def _refusal(reply: httpx.Response) -> ConfigError:
+    status, said = reply.status_code, _json(reply).get("error")
+    error = said if isinstance(said, dict) else {}
+    if status == 401:
+        return ConfigError(f"the gateway answered 401. Put your key in {KEY_VARIABLE}.")
+    if error.get("code") == "route_not_found":
+        return ConfigError("the gateway has no Batch API. Add `batches` to its plugins.")
+    message = "".join(filter(str.isprintable, str(error.get("message") or "It gave no reason.")))
+    return (UnavailableError if status >= 500 or status == 429 else ConfigError)(
+        f"the gateway answered {status}: {message}"
+    )

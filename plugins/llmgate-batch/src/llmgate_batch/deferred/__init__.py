@@ -1,0 +1,198 @@
+"""An ordinary call, served by a provider's batch API."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from llmgate import (
+    Backend,
+    BackendError,
+    Call,
+    CallNext,
+    ConfigError,
+    Count,
+    Failure,
+    Gateway,
+    GatewayError,
+    NoBackendError,
+    Reply,
+    Replying,
+    Seconds,
+    Stage,
+    checked,
+    hookimpl,
+)
+from llmgate_batch.deferred.desk import Bounds, Desk
+from llmgate_batch.deferred.job import NOT_SUBMITTED, Pace
+from llmgate_batch.deferred.journal import Journal
+from llmgate_batch.deferred.openai import OpenAIProvider
+from llmgate_batch.deferred.provider import Provider
+from llmgate_batch.deferred.transport import DeferredTransport, labelled
+
+_ROUTES = ("chat", "completions", "embeddings", "responses")
+
+
+class Deferred:
+    """Adds a backend that gathers calls into a provider's batch jobs, for calls that ask for its `tier` tag."""
+
+    # Just inside the heartbeat: a deadline covers a whole vote, and `models` sees the names that `prefix` made.
+    stage = Stage.HEARTBEAT
+
+    @checked
+    def __init__(
+        self,
+        models: Sequence[str] | Mapping[str, str],
+        url: str | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        proxy: str | None = None,
+        ca_file: Path | None = None,
+        provider: Any = None,
+        backend: str = "deferred",
+        tags: Mapping[str, str] | None = None,
+        window: Seconds = 10,
+        max_calls: Count = 10_000,
+        max_bytes: Count = 100 * 1024 * 1024,
+        poll: Seconds = 5,
+        longest_poll: Seconds = 60,
+        deadline: Seconds | None = None,
+        fallbacks: Mapping[str, str] | None = None,
+        store: Path | None = None,
+        keep: Seconds = 86400,
+    ) -> None:
+        if provider is None and url is None:
+            raise ConfigError("missing key 'url'.")
+        if provider is not None and not hasattr(provider, "poll"):
+            raise ConfigError("provider must be a llmgate_batch.Provider, which only Python can give.")
+        if fallbacks and deadline is None:
+            raise ConfigError("fallbacks are used once a `deadline` has passed, so set one.")
+        if unknown := set(fallbacks or ()) - set(models):
+            raise ConfigError(f"fallbacks names {min(unknown)!r}, which is not one of `models`.")
+        self._provider: Provider = provider or OpenAIProvider(str(url), api_key, headers, proxy=proxy, ca_file=ca_file)
+        self._transport = DeferredTransport()
+        self._backend = Backend(
+            url,
+            name=backend,
+            models=models,
+            tags={"tier": "batch", **(tags or {})},
+            routes=_ROUTES,
+            api_key=api_key,  # So that the gateway hides them in errors.
+            headers=headers,
+            transport=self._transport,
+        )
+        self._tier = "tier", self._backend.tags["tier"]
+        self._bounds = Bounds(window, max_calls, max_bytes)
+        self._pace = Pace(poll, max(poll, longest_poll))
+        self._deadline = deadline
+        self._fallbacks = fallbacks or {}
+        self._folder = store
+        self._keep = keep
+
+    @hookimpl
+    @asynccontextmanager
+    async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        journal = Journal(gateway.directory / (self._folder or "llmgate-deferred"), self._backend.name, self._keep)
+        desk = Desk(self._provider, journal, self._bounds, self._pace)
+        async with aclosing(self._provider), journal.opened(), desk.opened():
+            with self._in_the_pool(gateway, desk):
+                yield
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        if not (self._is_asked_for(call) and self._backend.serves(call.model)):
+            return call_next(call)
+        # A provider makes all of a call's choices from one line, so there is nothing to fan out.
+        whole = call.with_claim(slots=min(call.claim.slots, 1))
+        return call_next(whole) if self._deadline is None else self._by_the_deadline(call, whole, call_next)
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        if self._is_asked_for(call) and call.route.gated:
+            return backends
+        others = [backend for backend in backends if backend.name != self._backend.name]
+        if not others:
+            raise self._nothing_else(call)
+        return others
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        return self._only_once(call, call_next) if backend.name == self._backend.name else call_next(call)
+
+    @hookimpl
+    def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A model that only this backend has cannot be called by its bare name."""
+        return [e for e in models if e["id"] != e.get("model") or e.get("backends") != [self._backend]]
+
+    @hookimpl
+    def status(self) -> dict[str, Any]:
+        return {"jobs": self._transport.desk.report() if self._transport.desk else []}
+
+    def _is_asked_for(self, call: Call) -> bool:
+        return self._tier in call.notes.get("prefix_tags", ())
+
+    def _nothing_else(self, call: Call) -> GatewayError:
+        name = call.requested_model[:200]
+        others = [backend for backend in call.gateway.pool if not _is_deferred(backend)]
+        if not call.model or any(backend.serves(call.model) or not backend.known for backend in others):
+            return NoBackendError(f"No backend for {name!r} is live, other than a batch provider.")
+        if not call.route.gated:
+            return GatewayError(404, f"A batch provider has no route {call.path}.", code="route_not_found")
+        message = f"The model {name!r} is served only in batches. GET /v1/models lists the name to ask for."
+        return GatewayError(404, message, code="model_not_found", param="model")
+
+    @asynccontextmanager
+    async def _only_once(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        try:
+            async with call_next(labelled(call, self._backend.name)) as reply:
+                yield reply
+        except BackendError as error:
+            error.failure = Failure.REJECTED  # The one class that `failover` never retries.
+            if error.code != NOT_SUBMITTED:
+                error.headers["x-should-retry"] = "false"
+            raise
+
+    @asynccontextmanager
+    async def _by_the_deadline(self, call: Call, whole: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        async with AsyncExitStack() as stack:
+            try:
+                async with asyncio.timeout(self._deadline):
+                    reply = await stack.enter_async_context(call_next(whole))
+            except TimeoutError:
+                reply = await stack.enter_async_context(call_next(self._fallback(call)))
+            yield reply
+
+    def _fallback(self, call: Call) -> Call:
+        model = self._fallbacks.get(call.model)
+        if model is None or not call.caller.may_use(model):
+            message = f"The batch gave no answer within {self._deadline:g} s (deadline)."
+            raise GatewayError(504, message, code="batch_deadline", headers={"x-should-retry": "false"})
+        call.record.notes["fallback"] = model
+        tags = tuple(tag for tag in call.notes["prefix_tags"] if tag != self._tier)
+        return call.as_fallback(model).with_notes(prefix_tags=tags)
+
+    @contextmanager
+    def _in_the_pool(self, gateway: Gateway, desk: Desk) -> Iterator[None]:
+        """A reload starts this plugin before it stops the one that it replaces, and may yet be called off."""
+        pool, old = gateway.pool, gateway.pool.get(self._backend.name)
+        if old is not None:
+            if not _is_deferred(old) or any(plugin.instance is self for plugin in gateway.plugins):
+                raise ConfigError(f"there are two backends named {old.name!r}. Set `backend` to another name.")
+            pool.remove(old)
+        self._transport.desk = desk
+        pool.add(self._backend)
+        try:
+            yield
+        finally:
+            self._transport.desk = None
+            if self._backend in pool:
+                pool.remove(self._backend)
+                if old is not None and old.options["transport"].desk is not None:
+                    pool.add(old)
+
+
+def _is_deferred(backend: Backend) -> bool:
+    return isinstance(backend.options["transport"], DeferredTransport)

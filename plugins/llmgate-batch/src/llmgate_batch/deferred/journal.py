@@ -1,0 +1,119 @@
+"""What must outlive the process: the jobs at the provider, and the calls that have an Idempotency-Key."""
+
+from __future__ import annotations
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+from typing import Literal, Self
+
+from msgspec import Struct
+from msgspec.json import decode, encode
+
+from llmgate_batch.deferred.provider import Result
+from llmgate_batch.storage import Database, make_folder, try_lock
+
+_SCHEMA = (
+    "create table jobs (id text primary key, backend text, entry blob)",
+    "create table calls (id text primary key, job text, result blob, expires_at real)",
+    "create index calls_by_job on calls (job)",
+    "create index calls_by_expiry on calls (expires_at)",
+)
+_UPDATE = "update jobs set entry = ? where id = ?"
+
+
+class Entry(Struct):
+    """How far a job has come. It holds no prompt."""
+
+    id: str
+    path: str
+    began: float
+    calls: list[str] = []
+    """Their ids, in the order of the uploaded file."""
+    file_id: str | None = None
+    """Once this is written, the job may exist at the provider."""
+    provider_id: str | None = None
+    leftovers: list[str] | None = None
+    """The provider's files, once all that remains is to delete them."""
+
+
+class Journal:
+    def __init__(self, folder: Path, backend: str, keep: float) -> None:
+        self._folder = folder
+        self._backend = backend
+        self._keep = keep
+        self._database = Database(folder / "deferred.sqlite3", _SCHEMA)
+
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[Self]:
+        await asyncio.to_thread(make_folder, self._folder)
+        async with self._database.opened():
+            yield self
+
+    @contextmanager
+    def try_to_own(self, job_id: str) -> Iterator[bool]:
+        """Only a job's owner speaks to the provider of it. A job with no owner is any worker's to take."""
+        with try_lock(self._lock(job_id)) as held:
+            yield held
+
+    async def begin(self, entry: Entry, kept: Iterable[str]) -> list[str]:
+        """Claims the kept calls for a job, and returns those that another job has already."""
+
+        def change(connection: sqlite3.Connection) -> list[str]:
+            connection.execute("delete from calls where expires_at <= ?", [time.time()])
+            connection.execute("insert into jobs values (?, ?, ?)", (entry.id, self._backend, encode(entry)))
+            claim = "insert or ignore into calls values (?, ?, null, null)"
+            return [call for call in kept if not connection.execute(claim, (call, entry.id)).rowcount]
+
+        return await self._database.change(change)
+
+    async def update(self, entry: Entry) -> None:
+        await self._database.rows(_UPDATE, encode(entry), entry.id)
+
+    async def settle(self, entry: Entry, results: Mapping[str, Result]) -> None:
+        """Keeps the results of the job's kept calls. One that has none never ran, so its key is free again."""
+
+        def change(connection: sqlite3.Connection) -> None:
+            connection.execute(_UPDATE, (encode(entry), entry.id))
+            for call in _unsettled(connection, entry.id):
+                if call in results:
+                    row = encode(results[call]), time.time() + self._keep, call
+                    connection.execute("update calls set result = ?, expires_at = ? where id = ?", row)
+                else:
+                    connection.execute("delete from calls where id = ?", [call])
+
+        await self._database.change(change)
+
+    async def end(self, job_id: str) -> None:
+        await self._database.rows("delete from jobs where id = ?", job_id)
+        with suppress(OSError):  # Whoever takes this lock from now on finds no job.
+            self._lock(job_id).unlink()
+
+    async def result(self, call: str) -> Result | Literal["pending"] | None:
+        query = "select result from calls where id = ? and coalesce(expires_at > ?, true)"
+        for (result,) in await self._database.rows(query, call, time.time()):
+            return "pending" if result is None else decode(result, type=Result)
+        return None
+
+    async def jobs(self) -> list[str]:
+        return [job for (job,) in await self._database.rows("select id from jobs where backend = ?", self._backend)]
+
+    async def entry(self, job_id: str) -> Entry | None:
+        rows = await self._database.rows("select entry from jobs where id = ?", job_id)
+        return decode(rows[0][0], type=Entry) if rows else None
+
+    async def unsettled(self, job_id: str) -> list[str]:
+        return await self._database.run(lambda connection: _unsettled(connection, job_id))
+
+    async def forget_expired(self) -> None:
+        await self._database.rows("delete from calls where expires_at <= ?", time.time())
+
+    def _lock(self, job_id: str) -> Path:
+        return self._folder / f"{job_id}.lock"
+
+
+def _unsettled(connection: sqlite3.Connection, job_id: str) -> list[str]:
+    return [call for (call,) in connection.execute("select id from calls where job = ? and result is null", [job_id])]

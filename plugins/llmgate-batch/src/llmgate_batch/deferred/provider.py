@@ -1,0 +1,71 @@
+"""What `deferred` needs of a batch API. A provider does each step once; all waiting and retrying is done for it."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, Literal, Protocol, Self
+
+from msgspec import Struct
+
+
+class ProviderError(Exception):
+    """A step failed. Callers and the log read the message, so it must hold no secret.
+
+    `status` is None if no answer came, and `sent` is False if the request surely never arrived.
+    """
+
+    def __init__(
+        self, message: str, status: int | None = None, *, sent: bool = True, retry_after: float | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.retry_after = retry_after
+        unclear = status is None or status == 408 or status >= 500
+        self.passing = unclear or status == 429
+        """Whether the same step may work later."""
+        self.uncertain = unclear and sent
+        """Whether the step may have been done all the same."""
+
+
+class Progress(Struct, frozen=True):
+    status: Literal["running", "completed", "failed", "expired", "cancelled"]
+    files: tuple[str, ...] = ()
+    """Those that hold its results, good and bad."""
+    error: str = ""
+    """What went wrong with the job as a whole. Every caller in it may be told."""
+    bad_lines: Mapping[int, str] = {}
+    """The lines, counted from 1, for which the job was refused before any of it ran, each with the reason."""
+
+
+class Result(Struct, frozen=True):
+    """One call's answer, as the provider would have given it outside a batch."""
+
+    status: int
+    body: dict[str, Any]
+
+    @classmethod
+    def error(cls, status: int, code: str, message: str) -> Self:
+        return cls(status, {"error": {"message": message, "code": code}})
+
+
+class Provider(Protocol):
+    async def upload(self, path: str, bodies: Mapping[str, bytes]) -> str:
+        """Stores the bodies, each one line of JSON, by `custom_id` and in this order. Returns the file's id."""
+
+    async def create(self, path: str, file_id: str) -> str:
+        """Starts a job, and returns its id."""
+
+    async def find(self, file_id: str, since: float) -> str | None:
+        """The id of the job that was made from this file after the Unix time `since`, if there is one."""
+
+    async def poll(self, job_id: str) -> Progress: ...
+
+    def results(self, file_id: str) -> AsyncIterator[tuple[str, Result]]:
+        """Each result in a file, with its `custom_id`."""
+
+    async def cancel(self, job_id: str) -> None: ...
+
+    async def delete(self, file_id: str) -> None: ...
+
+    async def aclose(self) -> None:
+        """Closes its connections. It may be used again."""

@@ -1,0 +1,205 @@
+"""A hosted Batch API that does as a test says. It shares no code with `batches`, and the SDK's types check it."""
+
+import asyncio
+import contextlib
+import email
+import itertools
+import json
+import time
+from collections import Counter, defaultdict, deque
+
+from openai.types import Batch, FileObject
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route, Router
+
+from llmgate.testing import rig, serve
+
+KEY = "sk-provider-0123456789"
+USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
+RULE = {"use": "prefix", "rules": [{"match": "batch/", "tags": {"tier": "batch"}}]}
+
+
+def completion(message, model="theirs", count=1):
+    finish = "tool_calls" if "tool_calls" in message else "stop"
+    choices = [{"index": i, "message": {"role": "assistant"} | message, "finish_reason": finish} for i in range(count)]
+    return {"id": "c", "object": "chat.completion", "created": 1, "model": model, "choices": choices, "usage": USAGE}
+
+
+def response(body, status=200):
+    return {"response": {"status_code": status, "request_id": "r", "body": body}, "error": None}
+
+
+def echo(body):
+    return response(completion({"content": body["messages"][-1]["content"]}, body["model"], body.get("n", 1)))
+
+
+class Scripted:
+    """`faults[step]` holds what goes wrong next: a status, "reset", or either in a list if the step is done first."""
+
+    def __init__(self, answer=echo, statuses=("completed",)):
+        self.answer = answer
+        """From a line's body to its result, or to None for no result."""
+        self.statuses = statuses
+        """What each job's polls say, in turn. The last one stays."""
+        self.errors = lambda lines: []
+        self.held = False
+        self.faults = defaultdict(deque)
+        self.gates = {}
+        self.asked = Counter()
+        self.files, self.batches, self.lines = {}, [], {}
+        self._ids, self._polls = itertools.count(), Counter()
+        routes = [
+            ("POST", "/files", self.upload),
+            ("GET", "/files/{id}/content", self.content),
+            ("DELETE", "/files/{id}", self.delete),
+            ("POST", "/batches", self.create),
+            ("GET", "/batches", self.list),
+            ("GET", "/batches/{id}", self.poll),
+            ("POST", "/batches/{id}/cancel", self.cancel),
+        ]
+        self.app = Router([Route(f"/v1{path}", self._guarded(step), methods=[verb]) for verb, path, step in routes])
+
+    @property
+    def jobs(self):
+        """The questions in each job."""
+        return [[line["body"]["messages"][-1]["content"] for line in lines] for lines in self.lines.values()]
+
+    def _guarded(self, step):
+        async def endpoint(request: Request):
+            await request.body()
+            self.asked[name := step.__name__] += 1
+            fault = self.faults[name].popleft() if self.faults[name] else None
+            if request.headers.get("authorization") != f"Bearer {KEY}":
+                fault = 401
+            reply = await step(request) if fault is None or isinstance(fault, list) else None
+            if name in self.gates:
+                await self.gates[name].wait()
+            fault = fault[0] if isinstance(fault, list) else fault
+            if fault == "reset":
+                raise ConnectionResetError
+            if fault == "page":
+                return Response("<html>Welcome</html>")
+            said = {"message": f"No {name} for {request.headers.get('authorization')}."}
+            return reply if fault is None else JSONResponse({"error": said}, fault)
+
+        return endpoint
+
+    async def upload(self, request):
+        head = f"content-type: {request.headers['content-type']}\r\n\r\n".encode()
+        parts = email.message_from_bytes(head + await request.body()).get_payload()
+        form = {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
+        assert form["purpose"] == b"batch"
+        file = {"id": self._keep(form["file"]), "bytes": len(form["file"]), "created_at": 1, "filename": "f.jsonl"}
+        return JSONResponse(FileObject(**file, object="file", purpose="batch", status="processed").to_dict())
+
+    async def content(self, request):
+        found = self.files.get(request.path_params["id"])
+        return Response(status_code=404) if found is None else Response(found)
+
+    async def delete(self, request):
+        return JSONResponse({}, 404 if self.files.pop(request.path_params["id"], None) is None else 200)
+
+    async def create(self, request):
+        order = await request.json()
+        lines = [json.loads(line) for line in self.files[order["input_file_id"]].splitlines()]
+        assert {(line["method"], line["url"]) for line in lines} == {("POST", order["endpoint"])}
+        assert len({line["custom_id"] for line in lines}) == len(lines)
+        assert len({line["body"]["model"] for line in lines}) == 1
+        assert not any({"stream", "stream_options"} & line["body"].keys() for line in lines)
+        batch = self.add(**order)
+        self.lines[batch["id"]] = lines
+        return self._show(batch)
+
+    def add(self, **fields):
+        batch = {"id": f"batch_{next(self._ids)}", "object": "batch", "status": "validating", "endpoint": "/v1/other"}
+        batch |= {"input_file_id": "other", "completion_window": "24h", "created_at": int(time.time())} | fields
+        self.batches.insert(0, batch)
+        return batch
+
+    async def list(self, request):
+        ids, limit = [batch["id"] for batch in self.batches], int(request.query_params.get("limit", 20))
+        assert 1 <= limit <= 100
+        rest = self.batches[ids.index(request.query_params["after"]) + 1 if "after" in request.query_params else 0 :]
+        return JSONResponse({"object": "list", "data": rest[:limit], "has_more": len(rest) > limit})
+
+    async def poll(self, request):
+        batch = self._batch(request)
+        if batch["status"] == "cancelling":
+            self._end(batch, "cancelled")
+        elif not self.held and "request_counts" not in batch:
+            status = self.statuses[min(self._polls[batch["id"]], len(self.statuses) - 1)]
+            self._polls[batch["id"]] += 1
+            batch["status"] = status
+            if status in ("completed", "failed", "expired", "cancelled"):
+                self._end(batch, status)
+        return self._show(batch)
+
+    async def cancel(self, request):
+        if "request_counts" in (batch := self._batch(request)):
+            return JSONResponse({"error": {"message": "It has ended."}}, 409)
+        batch["status"] = "cancelling"
+        return self._show(batch)
+
+    def _end(self, batch, status):
+        lines = self.lines[batch["id"]]
+        batch |= {"status": status, "request_counts": {"total": len(lines), "completed": 0, "failed": 0}}
+        if errors := self.errors(lines):
+            batch |= {"status": "failed", "errors": {"object": "list", "data": errors}}
+            return
+        results = [{"custom_id": line["custom_id"], **said} for line in lines if (said := self.answer(line["body"]))]
+        for name, good in (("output_file_id", True), ("error_file_id", False)):
+            own = [r for r in reversed(results) if ((r["response"] or {}).get("status_code") == 200) == good]
+            batch[name] = (
+                self._keep("\n".join(json.dumps(r, ensure_ascii=False) for r in own).encode()) if own else None
+            )
+
+    def _keep(self, content):
+        self.files[file_id := f"file-{next(self._ids)}"] = content
+        return file_id
+
+    def _batch(self, request):
+        return next(batch for batch in self.batches if batch["id"] == request.path_params["id"])
+
+    def _show(self, batch):
+        Batch.model_validate(batch)
+        return JSONResponse(batch)
+
+
+def deferred(url, **options):
+    usual = {"models": {"big": "theirs", "sim": "sim"}, "api_key": KEY, "window": 0.02, "poll": 0.01}
+    return {"use": "deferred", "url": url, "longest_poll": 0.05, **usual, **options}
+
+
+@contextlib.asynccontextmanager
+async def deferring(folder, provider, *servers, plugins=(), settings=None, **options):
+    async with serve(provider.app, lifespan="off") as hosted:
+        listed = [RULE, deferred(hosted.url, **options), *plugins]
+        async with rig(*servers, plugins=listed, directory=folder, **settings or {}) as test:
+            test.hosted = hosted
+            yield test
+
+
+def ask(test, text="Hello", **fields):
+    return asyncio.ensure_future(test.chat(text, **{"model": "batch/big"} | fields))
+
+
+def said(reply):
+    """The answer, or the error's status and code."""
+    body = reply.json()
+    return body["choices"][0]["message"]["content"] if reply.is_success else (reply.status_code, body["error"]["code"])
+
+
+async def jobs_are(test, condition):
+    async with asyncio.timeout(10):
+        while not condition((await test.gateway.status())["deferred"]["jobs"]):
+            await asyncio.sleep(0.005)
+
+
+async def gathered(test, count):
+    await jobs_are(test, lambda jobs: sum(job["calls"] for job in jobs) == count)
+
+
+async def tidied(test, provider):
+    await jobs_are(test, lambda jobs: not jobs)
+    assert provider.files == {}

@@ -1,0 +1,119 @@
+"""A call with an Idempotency-Key is paid for once."""
+
+import asyncio
+import contextlib
+
+import httpx
+import pytest
+
+from llmgate.testing import chat_body, loopback_client, rig, serve, until
+from tests.support import LLMGATE, hang_up, serving, text_of
+
+from .jobs import auth
+from .scripted import KEY, RULE, Scripted, ask, deferred, deferring, gathered, jobs_are, said, tidied
+
+KEYED = {"idempotency-key": "order-1"}
+
+
+async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_kept_answer(tmp_path):
+    async with deferring(tmp_path, provider := Scripted()) as test:
+        provider.held = True
+        first = ask(test, headers=KEYED)
+        await gathered(test, 1)
+        await hang_up(first)
+        await until(lambda: provider.asked["poll"] > 1 and test.records)
+        retries = [ask(test, headers=KEYED) for _ in range(2)]
+        await until(lambda: test.gateway.pool.get("deferred").in_flight == 2)
+        provider.held = False
+        assert list(map(said, await asyncio.gather(*retries))) == ["Hello"] * 2
+        await tidied(test, provider)
+        assert text_of((await ask(test, headers=KEYED, stream=True)).content) == "Hello"
+        assert (provider.jobs, provider.asked["cancel"]) == ([["Hello"]], 0)
+    assert b"order-1" not in b"".join(path.read_bytes() for path in tmp_path.glob("llmgate-deferred/*"))
+
+
+async def test_a_key_is_one_callers_and_one_questions(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), plugins=[auth("ada", "bob")]) as test:
+        for name, text in [("ada", "one"), ("bob", "one"), ("ada", "two"), ("ada", "one")]:
+            assert said(await ask(test, text, headers=KEYED | {"authorization": f"Bearer key-of-{name}"})) == text
+        assert provider.jobs == [["one"], ["one"], ["two"]]
+
+
+async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_all(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), plugins=["vote"], window=60, max_calls=3) as test:
+        assert [said(await ask(test, headers=KEYED, redundancy=3)) for _ in range(2)] == ["Hello"] * 2
+        assert provider.jobs == [["Hello"] * 3]
+
+
+async def test_a_kept_answer_expires(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), keep=0.05) as test, asyncio.timeout(10):
+        while len(provider.jobs) < 2:
+            assert said(await ask(test, headers=KEYED)) == "Hello"
+
+
+async def test_two_workers_that_gather_the_same_call_submit_it_once(tmp_path):
+    provider = Scripted()
+    async with serve(provider.app, lifespan="off") as hosted:
+        plugins = [RULE, deferred(hosted.url, window=60, max_calls=2)]
+        async with rig(plugins=plugins, directory=tmp_path) as one, rig(plugins=plugins, directory=tmp_path) as two:
+            calls = [ask(worker, headers=KEYED) for worker in (one, two)]
+            await asyncio.gather(gathered(one, 1), gathered(two, 1))
+            calls += [ask(one, "a"), ask(two, "b")]
+            assert list(map(said, await asyncio.gather(*calls))) == ["Hello", "Hello", "a", "b"]
+            assert sorted(text for job in provider.jobs for text in job) == ["Hello", "a", "b"]
+
+
+@pytest.mark.parametrize("step", ["upload", "create", "poll", "content", "delete"])
+async def test_a_retry_after_a_restart_at_any_step_pays_once(step, tmp_path):
+    provider = Scripted()
+    provider.gates[step] = asyncio.Event()
+    async with serve(provider.app, lifespan="off") as hosted:
+        plugins = [RULE, deferred(hosted.url)]
+        async with rig(plugins=plugins, directory=tmp_path) as before:
+            call = ask(before, headers=KEYED)
+            await until(lambda: provider.asked[step])
+            await hang_up(call)
+        provider.gates.pop(step).set()
+        async with rig(plugins=plugins, directory=tmp_path) as after:
+            assert (said(await ask(after, headers=KEYED)), provider.jobs) == ("Hello", [["Hello"]])
+            await until(lambda: len(provider.files) == (step == "upload"))  # Its id never reached the gateway.
+            await jobs_are(after, lambda jobs: not jobs)
+
+
+async def test_after_kill_9_a_kept_call_is_joined_and_an_abandoned_job_is_cancelled(tmp_path):
+    async def post(client, model, headers):
+        with contextlib.suppress(httpx.TransportError):
+            return await client.post("/v1/chat/completions", json=chat_body(model=model), headers=headers)
+
+    provider = Scripted()
+    provider.held = True
+    async with serve(provider.app, lifespan="off") as hosted:
+        (tmp_path / "llmgate.toml").write_text(
+            f"""
+            [[plugins]]
+            use = "prefix"
+            rules = [{{ match = "batch/", tags.tier = "batch" }}]
+            [[plugins]]
+            use = "deferred"
+            url = "{hosted.url}"
+            api_key = "{KEY}"
+            models = ["kept", "left"]
+            window = 0.01
+            poll = 0.02
+            longest_poll = 0.05
+            """
+        )
+        async with serving(*LLMGATE, "serve", cwd=tmp_path) as gateway, loopback_client(gateway.url) as client:
+            calls = asyncio.gather(post(client, "batch/kept", KEYED), post(client, "batch/left", {}))
+            await until(lambda: len(provider.batches) == 2)
+            gateway.process.kill()
+            assert await calls == [None, None]
+            await gateway.process.wait()
+        async with serving(*LLMGATE, "serve", cwd=tmp_path) as gateway, loopback_client(gateway.url) as client:
+            retry = asyncio.ensure_future(post(client, "batch/kept", KEYED))
+            await until(lambda: provider.asked["cancel"])
+            provider.held = False
+            assert said(await retry) == "Hello"
+            await until(lambda: not provider.files)
+    statuses = {provider.lines[batch["id"]][0]["body"]["model"]: batch["status"] for batch in provider.batches}
+    assert (statuses, len(provider.batches)) == ({"kept": "completed", "left": "cancelled"}, 2)
