@@ -1,0 +1,49 @@
+"""Keeps the gateway's secrets from its servers, and a server's from the log."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+_USUAL = (
+    *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "XDG_*", "SSL_CERT_*", "*_PROXY"),
+    *("LD_LIBRARY_PATH", "DYLD_*", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX"),
+    *("CUDA_*", "NVIDIA_*", "NCCL_*", "HIP_*", "HSA_*", "ROCM_*", "ROCR_*", "ONEAPI_*", "VK_*", "OMP_*", "MKL_*"),
+    *("GGML_*", "LLAMA_*", "VLLM_*", "SGLANG_*", "OLLAMA_*", "HF_*", "TORCH_*", "PYTORCH_*", "TRITON_*"),
+    *("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "TEMP", "TMP", "USERNAME", "USERPROFILE"),
+    *("APPDATA", "LOCALAPPDATA", "PROGRAMDATA", "PROGRAMFILES"),
+)
+_SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|credentials?)$")
+_LOGIN = re.compile(r"[^/\s:@]*:[^/\s@]+(?=@)")
+_SHORTEST_SECRET = 6  # Hiding a shorter one would garble the output.
+
+
+def inherited(also: Sequence[str] = ()) -> dict[str, str]:
+    """What a model server needs of our environment, and what the operator's globs add."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if _matches(name, also) or (_matches(name.upper(), _USUAL) and not _secret_in(name, value))
+    }
+
+
+def secrets(command: Sequence[str], env: Mapping[str, str], api_key: str | None) -> list[str]:
+    """What a server might print and must not be shown, longest first."""
+    named = list(env.items())
+    for word, following in zip(command, [*command[1:], ""], strict=True):
+        name, equals, value = word.partition("=")
+        named.append((name, value) if equals else (word, following) if word.startswith("-") else ("", word))
+    found = {api_key or "", *(_secret_in(name, value) for name, value in named)}
+    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _secret_in(name: str, value: str) -> str:
+    if _SECRET_NAME.search(name):
+        return value
+    return login[0] if (login := _LOGIN.search(value)) else ""
+
+
+def _matches(name: str, globs: Sequence[str]) -> bool:
+    return any(fnmatchcase(name, glob) for glob in globs)

@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Reply, Replying, checked, hookimpl
+from llmgate_launch.fleet import Fleet
+from llmgate_launch.options import Server
+from llmgate_launch.recipe import recipes_for
+from llmgate_launch.replica import Replica
+
+START_SECONDS = 3
+"""What a call is taken to save by going to a backend that is already running."""
+
+
+class Launch:
+    """Starts model servers, restarts them when they fail, and stops them when they are idle."""
+
+    @checked
+    def __init__(self, servers: Sequence[Server]) -> None:
+        self._recipes = recipes_for(servers)
+        self._fleet: Fleet | None = None
+        self._replicas: dict[Backend, Replica] = {}
+
+    @hookimpl
+    @asynccontextmanager
+    async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        fleet = gateway.stores.kept.get("launch") or gateway.stores.kept.setdefault("launch", Fleet(gateway))
+        await fleet.join(self, self._recipes)
+        try:
+            self._fleet, self._replicas = fleet, fleet.replicas
+            fleet.settle()
+            yield
+        finally:
+            self._fleet = None
+            await fleet.leave(self)
+
+    @hookimpl
+    def rewrite(self, call: Call) -> Call:
+        if self._fleet is not None:
+            self._fleet.settle()  # The first call after a reload must find the new servers.
+        return call
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        cold = [backend for backend in backends if backend in self._replicas and not self._replicas[backend].running]
+        if not cold or len(cold) == len(backends):
+            return backends
+        warm = [backend for backend in backends if backend not in cold]
+        for backend in warm:
+            call.claim.savings[backend.name] = call.claim.savings.get(backend.name, 0) + START_SECONDS
+            call.claim.reasons.setdefault(backend.name, "is running")
+        return warm + cold
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        replica = self._replicas.get(backend)
+        return call_next(call) if replica is None or "launched" in call.notes else _on(replica, call, call_next)
+
+    @hookimpl
+    def status(self) -> dict[str, Any]:
+        names = {recipe.name for recipe in self._recipes}
+        shown = ("phase", "pid", "port", "starts", "failures", "error")
+        return {
+            replica.name: {key: getattr(replica.status, key) for key in shown} | {"output": list(replica.status.output)}
+            for replica in self._replicas.values()
+            if replica.name in names
+        }
+
+    @hookimpl
+    def check(self, gateway: Gateway) -> list[str]:
+        warnings = []
+        for recipe in self._recipes:
+            try:
+                recipe.invocation(gateway.directory, port=0)
+            except ConfigError as error:
+                warnings.append(str(error))
+        return warnings
+
+
+@asynccontextmanager
+async def _on(replica: Replica, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    # If the plugin is listed twice, a call that waited at a second gate would keep its own server from stopping.
+    async with replica.using(call), call_next(call.with_notes(launched=True)) as reply:
+        yield reply

@@ -1,0 +1,136 @@
+"""Turns the listed servers into one recipe for each replica."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llmgate import Backend, ConfigError
+from llmgate_launch import environment
+from llmgate_launch.options import Device, Server
+
+# A server that is not running cannot say what it is, and its kind decides which routes may start it.
+_KINDS = {"llama-server": "llama.cpp", "vllm": "vllm", "sglang": "sglang", "ollama": "ollama"}
+
+
+@dataclass(frozen=True, repr=False)
+class Recipe:
+    """How to run one replica. `{device}` is filled in; `{port}` is chosen at each start."""
+
+    name: str
+    server: Server
+    command: list[str]
+    env: dict[str, str]
+    devices: list[str]
+    backend_options: dict[str, Any]
+
+    @property
+    def identity(self) -> str:
+        """The same in every worker, and across a reload that needs no new process."""
+        process = self.command, sorted(self.env.items()), self.server.inherit, self.server.cwd
+        return digest(self.name, self.devices, process)
+
+    @property
+    def resources(self) -> list[str]:
+        """What its process has to itself. The name is one, so that a changed server waits for the old one's memory."""
+        return [digest("name", self.name), *(digest("device", device) for device in self.devices)]
+
+    @property
+    def likely_kind(self) -> str | None:
+        words = (re.split(r"[\\/]", word)[-1].partition(".")[0] for word in self.command[:4])  # After a runner.
+        return next((_KINDS[word] for word in words if word in _KINDS), None)
+
+    @property
+    def secrets(self) -> list[str]:
+        return environment.secrets(self.command, self._environment(0), self.backend_options.get("api_key"))
+
+    def backend(self, url: str, **options: Any) -> Backend:
+        return Backend(url, name=self.name, models=self.server.models, **self.backend_options, **options)
+
+    def invocation(self, directory: Path, port: int) -> dict[str, Any]:
+        """The keywords for `Popen`. Raises `ConfigError` if the program or its folder is not there."""
+        cwd, env = directory / (self.server.cwd or ""), self._environment(port)
+        if not cwd.is_dir():
+            raise ConfigError(f"server {self.name!r}: its cwd, {cwd}, is not a folder.")
+        program, *arguments = (word.replace("{port}", str(port)) for word in self.command)
+        return {"args": [self._find(program, cwd, env.get("PATH")), *arguments], "env": env, "cwd": str(cwd)}
+
+    def _environment(self, port: int) -> dict[str, str]:
+        own = {name: value.replace("{port}", str(port)) for name, value in self.env.items()}
+        return environment.inherited(self.server.inherit) | own
+
+    def _find(self, program: str, cwd: Path, search_path: str | None) -> str:
+        if os.path.dirname(program):
+            path = cwd / os.path.expanduser(program)
+            found, problem = shutil.which(str(path)), f"{path} is not a program that can be run."
+        else:
+            found, problem = shutil.which(program, path=search_path), f"{program!r} is not on PATH. Give its path."
+        if found is None:
+            raise ConfigError(f"server {self.name!r}: {problem}")
+        return os.path.abspath(found)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
+
+
+def recipes_for(servers: Sequence[Server]) -> list[Recipe]:
+    recipes: dict[str, Recipe] = {}
+    taken = {server.name for server in servers}
+    for index, server in enumerate(servers):
+        try:
+            name = server.name or next(name for name in _default_names(server) if name not in taken)
+            taken.add(name)
+            for recipe in _replicas(name, server):
+                _check(recipe)
+                if recipes.setdefault(recipe.name, recipe) is not recipe:
+                    raise ConfigError(f"there are two replicas named {recipe.name!r}.")
+        except ConfigError as error:
+            raise ConfigError(f"servers[{index}]: {str(error).removeprefix('Backend.')}") from None
+    return list(recipes.values())
+
+
+def _default_names(server: Server) -> Iterator[str]:
+    for model in server.models:
+        yield model
+        yield from (f"{model}-{number}" for number in itertools.count(2))
+    yield ""
+
+
+def _replicas(name: str, server: Server) -> Iterator[Recipe]:
+    if not server.devices:
+        env = {key: str(value) for key, value in server.env.items()}
+        yield Recipe(name, server, [str(word) for word in server.command], env, [], server.given())
+    for entry in server.devices:
+        device = entry if isinstance(entry, Device) else Device(id=entry)
+        parts = [part.strip() for part in str(device.id).split(",")]
+        if not all(parts) or len(set(parts)) < len(parts):
+            raise ConfigError(f'the device {device.id!r} should be one name, or different ones as in "0,1".')
+        label = ",".join(parts)
+        command = [str(word).replace("{device}", label) for word in (*server.command, *device.args)]
+        env = {key: str(value).replace("{device}", label) for key, value in (server.env | device.env).items()}
+        tags = {"tags": (server.tags or {}) | (device.tags or {})}
+        yield Recipe(f"{name}@{label}", server, command, env, parts, server.given() | device.given() | tags)
+
+
+def _check(recipe: Recipe) -> None:
+    """The messages quote no word of the command, which may hold a key."""
+    words = [*recipe.command, *recipe.env.values()]
+    if not recipe.server.models:
+        raise ConfigError("models is empty. A server that is not running cannot be asked for them.")
+    if len(recipe.command) == 1 and re.search(r"\s(-|\{port\})", recipe.command[0]):
+        raise ConfigError('no shell reads the command, so give each word by itself: ["llama-server", "-m", ...].')
+    if not any("{port}" in word for word in words):
+        raise ConfigError('neither command nor env has "{port}", which tells the server where to listen.')
+    if any("{device}" in word for word in words):
+        raise ConfigError('"{device}" needs a list of devices, as in devices = [0, 1].')
+    if any("\0" in word for word in (*words, *recipe.env)) or any(not key or "=" in key for key in recipe.env):
+        raise ConfigError("command and env can hold no NUL, and a variable needs a name with no '='.")
+    recipe.backend("127.0.0.1")

@@ -1,0 +1,130 @@
+"""A small process between a worker and one server. When the worker ends, however it does, so does the server.
+
+It is run as a script. It reads one line of JSON that says what to run; a second line asks for a stop, and the end of
+its input means that the worker has died. It writes lines of `pid N`, `said TEXT` and `ended HOW`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import time
+from typing import IO, Any
+
+import psutil
+
+ORPHAN_SECONDS = 2
+"""The most time that a server gets to stop once its worker is gone."""
+UNKILLABLE_SECONDS = 30
+LONGEST_LINE = 16_384
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_writing = threading.Lock()
+
+
+def main() -> None:
+    worker, line = os.getppid(), _hear()
+    if not line:
+        return
+    order = json.loads(line)
+    patience: float = order.pop("stop_timeout")
+    hurry = min(patience, ORPHAN_SECONDS)
+    stops: queue.SimpleQueue[float] = queue.SimpleQueue()
+    signal.signal(signal.SIGTERM, lambda number, frame: stops.put(patience))
+    try:
+        server = _start(order)
+    except OSError as error:
+        return _tell("ended", f"could not be run: {error.strerror}".encode())
+    _tell("pid", b"%d" % server.pid)
+    relay = threading.Thread(target=_relay, args=(server.stdout,), daemon=True)
+    relay.start()
+    threading.Thread(target=lambda: stops.put(patience if _hear() else hurry), daemon=True).start()
+    # A fork of the worker would keep our input open, so watch the worker itself too.
+    while stops.empty() and server.poll() is None and os.getppid() == worker:
+        _collect_orphans(server)
+        time.sleep(0.05)
+    _end_all(server, hurry if stops.empty() else stops.get(), worker)
+    relay.join(1)
+    _tell("ended", _describe(server.poll()).encode())
+
+
+def _start(order: dict[str, Any]) -> subprocess.Popen[bytes]:
+    options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    if sys.platform == "linux":
+        prctl = ctypes.CDLL(None).prctl
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, and so can be found.
+        options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # In case we are killed.
+    return subprocess.Popen(**order, **options)
+
+
+def _end_all(server: subprocess.Popen[bytes], patience: float, worker: int) -> None:
+    deadline, family, asked = time.monotonic() + patience, set[psutil.Process](), False
+    while family := _alive(family | set(psutil.Process().children(recursive=True))):
+        if os.getppid() != worker:
+            deadline = min(deadline, time.monotonic() + ORPHAN_SECONDS)
+        for process in family:
+            with contextlib.suppress(psutil.Error):
+                if time.monotonic() >= deadline:
+                    process.kill()
+                elif not asked:
+                    process.terminate()
+        if time.monotonic() > deadline + UNKILLABLE_SECONDS:
+            break
+        asked = True
+        time.sleep(0.02)
+    server.poll()
+    _collect_orphans(server)
+
+
+def _collect_orphans(server: subprocess.Popen[bytes]) -> None:
+    """Or each that has ended would stay as a zombie. The server's own status is left for `Popen`."""
+    if sys.platform == "linux":
+        with contextlib.suppress(ChildProcessError):
+            while (
+                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            ) and ended.si_pid != server.pid:
+                os.waitpid(ended.si_pid, 0)
+
+
+def _alive(processes: set[psutil.Process]) -> set[psutil.Process]:
+    alive = set()
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                alive.add(process)
+    return alive
+
+
+def _relay(output: IO[bytes]) -> None:
+    for piece in iter(functools.partial(output.readline, LONGEST_LINE), b""):
+        _tell("said", piece.rstrip(b"\r\n").rpartition(b"\r")[2])  # A progress bar redraws its line.
+
+
+def _hear() -> bytes:
+    """Unbuffered, like `_tell`: Python cannot exit cleanly while a thread is inside one of its buffered streams."""
+    with open(0, "rb", buffering=0, closefd=False) as orders:
+        return orders.readline()
+
+
+def _tell(kind: str, text: bytes) -> None:
+    line = b"%b %b\n" % (kind.encode(), text)
+    with _writing, contextlib.suppress(OSError):
+        while line:
+            line = line[os.write(1, line) :]
+
+
+def _describe(status: int | None) -> str:
+    if status is None:
+        return "could not be killed"
+    return f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+
+
+if __name__ == "__main__":
+    main()
