@@ -1,0 +1,1 @@
+"""The plugins: what runs inside the gateway."""

@@ -1,0 +1,51 @@
+"""The operator's routes: bans, quarantines and audits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from llmgate import Endpoint, GatewayError, read_json
+from llmgate_mesh.gateway.audit import LARGEST_SAMPLE, Sample, replay
+from llmgate_mesh.gateway.trust import Kind, Trust, memo_key
+
+_LONGEST_NAME = 10_000
+
+
+def admin_endpoints(trust: Trust, status: Callable[[], dict[str, Any]]) -> list[Endpoint]:
+    async def show(request: Request) -> JSONResponse:
+        return JSONResponse(status())
+
+    async def change(kind: Kind, request: Request) -> JSONResponse:
+        name, imposing = request.path_params["name"], request.method == "POST"
+        if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+            raise GatewayError(400, "End the path with a name that GET /admin/mesh shows.", code="invalid_request")
+        key = memo_key(kind, name)
+        if not imposing and trust.written(key):
+            raise GatewayError(409, "This ban is in the configuration. Remove it there.", code="ban_in_config")
+        await request.app.stores.memos.put(key, b"1" if imposing else None)
+        return JSONResponse(status())
+
+    both = ["POST", "DELETE"]
+    routes = [
+        Route("/admin/mesh", show),
+        Route("/admin/mesh/bans/nodes/{name:path}", partial(change, "nodes"), methods=both),
+        Route("/admin/mesh/bans/wallets/{name:path}", partial(change, "wallets"), methods=both),
+        Route("/admin/mesh/quarantine/{name:path}", partial(change, "quarantine"), methods=both),
+        Route("/admin/mesh/audit", _audit, methods=["POST"]),
+    ]
+    return [Endpoint(route, "admins") for route in routes]
+
+
+async def _audit(request: Request) -> JSONResponse:
+    try:
+        sample = msgspec.convert(await read_json(request, LARGEST_SAMPLE), Sample)
+    except msgspec.ValidationError as error:
+        raise GatewayError(400, f"This is not a line of an audit file: {error}.", code="invalid_request") from None
+    return JSONResponse(msgspec.to_builtins(await replay(request.app, sample)))

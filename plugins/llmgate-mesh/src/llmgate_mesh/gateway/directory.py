@@ -1,0 +1,143 @@
+"""Which routes there are for each model, and which of their nodes answer."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import anyio
+
+from llmgate_mesh.client import Client, PeerError, SilenceError
+from llmgate_mesh.gateway.lookup import Lookup
+from llmgate_mesh.topology import Node, Route
+
+logger = logging.getLogger("llmgate")
+
+_MOST_DETOURS = 8
+
+
+@dataclass
+class Listing:
+    """What a tracker last said of a model, and why it has said nothing since."""
+
+    routes: list[Route] = field(default_factory=list)
+    coverage: float = 0.0
+    problem: str = ""
+
+
+class Directory:
+    def __init__(
+        self,
+        models: Iterable[str],
+        fixed: Sequence[Route],
+        lookup: Lookup | None,
+        client: Client,
+        banned: Callable[[Node], bool],
+    ) -> None:
+        self.listings = {model: Listing() for model in models}
+        self._fixed = fixed
+        self._lookup = lookup
+        self._client = client
+        self._banned = banned
+        self._faults: dict[str, str] = {}
+        """By endpoint: what the last probe found wrong, or nothing."""
+        self._probed: set[str] = set()
+        """In this refresh."""
+        self._busy: Collection[str] = ()
+
+    def routes(self, model: str) -> list[Route]:
+        """One for each set of servers. What the operator wrote comes first."""
+        found: dict[tuple[str, ...], Route] = {}
+        for route in (*self._fixed, *self.listings[model].routes):
+            if route.model == model:
+                found.setdefault(tuple(node.endpoint for node in route.nodes), route)
+        return list(found.values())
+
+    def coverage(self, model: str) -> float:
+        return 100.0 if any(route.model == model for route in self._fixed) else self.listings[model].coverage
+
+    def fault(self, node: Node) -> str:
+        """Why a node cannot be used, or nothing."""
+        return "it is banned" if self._banned(node) else self._faults.get(node.endpoint, "it has not been reached yet")
+
+    async def refresh(self, busy: Collection[str]) -> None:
+        """`busy` has the endpoints with work. Their silence is forgiven until a call fails: busy is not dead."""
+        self._probed, self._busy = set(), busy
+        if self._lookup is not None:
+            await self._ask(self._lookup)
+        nodes = [node for model in self.listings for route in self.routes(model) for node in route.nodes]
+        await self._probe_once(nodes)
+        listed = self._probed | {node.endpoint for node in nodes}
+        self._faults = {endpoint: fault for endpoint, fault in self._faults.items() if endpoint in listed}
+
+    async def probe(self, nodes: Iterable[Node], busy: Collection[str] = ()) -> None:
+        async with anyio.create_task_group() as tasks:
+            for node in {node.endpoint: node for node in nodes if not self._banned(node)}.values():
+                tasks.start_soon(self._probe, node, node.endpoint in busy)
+
+    def resume(self, kept: dict[tuple[str, str], Listing]) -> None:
+        """The last good lists outlive a reload, which may come while the tracker is away."""
+        if self._lookup is not None:
+            url = self._lookup.url
+            self.listings = {model: kept.setdefault((url, model), new) for model, new in self.listings.items()}
+
+    async def aclose(self) -> None:
+        await self._client.aclose()
+        if self._lookup is not None:
+            await self._lookup.aclose()
+
+    async def _ask(self, lookup: Lookup) -> None:
+        try:
+            coverage = await lookup.coverage()
+        except PeerError as error:
+            for model in self.listings:
+                self._note(model, str(error))
+            return
+        for model, listing in self.listings.items():
+            listing.coverage = coverage.get(model, 0.0)
+            try:
+                routes = await self._usable_routes(lookup, model) + await lookup.head_workers(model)
+            except PeerError as error:
+                self._note(model, str(error))
+            else:
+                # Before they are listed, or a call in between would find the old routes gone and the new ones untried.
+                await self._probe_once(node for route in routes for node in route.nodes)
+                listing.routes = routes
+                self._note(model, "")
+
+    async def _usable_routes(self, lookup: Lookup, model: str) -> list[Route]:
+        """The tracker knows nothing of our bans, and is slow to miss a node, so it is asked for a way round them."""
+        avoid: set[str] = set()
+        routes = await lookup.routes(model, avoid)
+        for _ in range(_MOST_DETOURS):
+            nodes = [node for route in routes for node in route.nodes]
+            await self._probe_once(nodes)
+            if not (unusable := {node.name for node in nodes if self.fault(node)} - avoid):
+                break
+            avoid |= unusable
+            routes = await lookup.routes(model, avoid) or routes
+        return routes
+
+    async def _probe_once(self, nodes: Iterable[Node]) -> None:
+        fresh = [node for node in nodes if node.endpoint not in self._probed]
+        self._probed.update(node.endpoint for node in fresh)
+        await self.probe(fresh, self._busy)
+
+    async def _probe(self, node: Node, busy: bool) -> None:
+        fault = ""
+        try:
+            await self._client.ask("GET", f"{node.endpoint}/v1/models")
+        except PeerError as error:
+            if busy and isinstance(error, SilenceError):
+                return
+            if error.status not in (404, 405, 429, 501):  # It need not have this route to be alive.
+                fault = str(error)
+        if fault and fault != self._faults.get(node.endpoint):
+            logger.warning("No route through node %r (%s) is used: %s.", node.name, node.endpoint, fault)
+        self._faults[node.endpoint] = fault
+
+    def _note(self, model: str, problem: str) -> None:
+        if problem and problem != self.listings[model].problem:
+            logger.warning("Asking the tracker for %r failed, so the last good list stays: %s.", model, problem)
+        self.listings[model].problem = problem

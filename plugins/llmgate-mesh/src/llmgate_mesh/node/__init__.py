@@ -1,0 +1,1 @@
+"""The server that holds some of a model's layers. Only this package imports PyTorch."""

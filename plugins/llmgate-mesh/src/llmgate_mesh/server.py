@@ -1,0 +1,97 @@
+"""What the tracker and a node share as HTTP servers."""
+
+from __future__ import annotations
+
+import hmac
+import logging
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import TypeVar
+
+import msgspec
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from llmgate import ConfigError, GatewayError
+from llmgate.protocol import OPENAI
+
+T = TypeVar("T")
+
+_DRAIN_SECONDS = 30
+
+
+def application(
+    routes: Sequence[Route], lifespan: Callable[[Starlette], AbstractAsyncContextManager[None]] | None = None
+) -> Starlette:
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        return error_response(error) if isinstance(error, GatewayError) else Response(status_code=499)
+
+    handlers = {GatewayError: refuse, ClientDisconnect: refuse}
+    return Starlette(routes=[*routes, Route("/health", health)], exception_handlers=handlers, lifespan=lifespan)
+
+
+def error_response(error: GatewayError) -> Response:
+    return json_response(OPENAI.error_body(error), error.status)
+
+
+def json_response(value: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, media_type="application/json")
+
+
+def invalid(message: str, code: str = "invalid_request") -> GatewayError:
+    return GatewayError(400, message, code=code)
+
+
+def bears(request: Request, secret: str) -> bool:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), secret.encode())
+
+
+def require_key(request: Request, key: str) -> None:
+    if not bears(request, key):
+        raise GatewayError(401, "This needs the key of its own mesh.", code="invalid_api_key")
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise GatewayError(413, f"The body is larger than {limit} bytes.", code="limit_exceeded")
+    return bytes(body)
+
+
+async def read_as(request: Request, shape: type[T], limit: int) -> T:
+    body = await read_body(request, limit)
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"The body will not do: {error}.") from None
+
+
+def bind(host: str, port: int) -> tuple[socket.socket, str]:
+    """A socket and its URL. It refuses connections until `run`, so a node that is loading does not look hung."""
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, OverflowError) as error:
+        listener.close()
+        raise ConfigError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def run(app: Starlette, listener: socket.socket, banner: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
+    logging.getLogger("llmgate").setLevel(logging.INFO)
+    listener.listen()
+    print(banner, flush=True)
+    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS)
+    uvicorn.Server(config).run([listener])

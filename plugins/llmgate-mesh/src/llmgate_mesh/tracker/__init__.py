@@ -1,0 +1,1 @@
+"""The server that knows which nodes are alive, and puts them together into routes."""

@@ -1,0 +1,124 @@
+import asyncio
+import contextlib
+
+import dns.message
+import dns.rcode
+import dns.rdatatype
+import dns.rrset
+import pytest
+
+from llmgate import ConfigError, Gateway
+from llmgate.testing import Answer, SimulatedServer, serve, until
+
+from .support import gateway_with, names
+
+SRV = "_http._tcp.llama.test."
+
+
+class NameServer(asyncio.DatagramProtocol):
+    def __init__(self, zone):
+        self.zone, self.fault, self.questions = zone, None, 0
+
+    def connection_made(self, transport):
+        self.transport = transport
+        self.address = f"127.0.0.1:{transport.get_extra_info('sockname')[1]}"
+
+    def datagram_received(self, data, sender):
+        self.questions += 1
+        answer = dns.message.make_response(dns.message.from_wire(data))
+        name, kind = answer.question[0].name, dns.rdatatype.to_text(answer.question[0].rdtype)
+        if self.fault == "silence":
+            return
+        if self.fault or str(name) not in self.zone:
+            answer.set_rcode(dns.rcode.from_text(self.fault or "NXDOMAIN"))
+        elif records := self.zone[str(name)].get(kind):
+            answer.answer.append(dns.rrset.from_text_list(name, 0, "IN", kind, records))
+        self.transport.sendto(answer.to_wire(), sender)
+
+
+@contextlib.asynccontextmanager
+async def name_server(zone):
+    loop = asyncio.get_running_loop()
+    transport, server = await loop.create_datagram_endpoint(lambda: NameServer(zone), local_addr=("127.0.0.1", 0))
+    with contextlib.closing(transport):
+        yield server
+
+
+def plugin(url, server, **options):
+    return {"use": "dns", "url": url, "nameservers": [server.address], "interval": 0.05} | options
+
+
+async def test_every_address_is_a_backend_and_one_that_leaves_is_drained():
+    release = asyncio.Event()
+    first, second = (SimulatedServer(answer=Answer(text, hold=release), api_key="k") for text in ("One.", "Two."))
+    zone = {"llama.test.": {"A": ["127.0.0.1"]}}
+    async with serve(first, lifespan="off") as a, serve(second, lifespan="off", host="127.0.0.2", port=a.port):
+        options = {"backend": {"api_key": "k", "tags": {"zone": "eu"}}}
+        async with name_server(zone) as ns, gateway_with(plugin(f"llama.test:{a.port}", ns, **options)) as test:
+            running = asyncio.create_task(test.chat())
+            await until(lambda: first.active)
+            [old] = test.gateway.pool
+            assert (old.tags, old.slots, "127.0" in old.name) == ({"zone": "eu"}, 4, False)
+
+            zone["llama.test."]["A"] = ["127.0.0.2"]
+            await until(lambda: old not in test.gateway.pool)
+            zone["llama.test."]["A"] = ["127.0.0.1", "127.0.0.2"]
+            await until(lambda: len(test.gateway.pool) == 2)
+            assert (old in test.gateway.pool, old.in_flight) == (True, 1)
+            zone["llama.test."]["A"] = ["127.0.0.2"]
+            await until(lambda: old not in test.gateway.pool)
+
+            release.set()
+            assert (await running).json()["choices"][0]["message"]["content"] == "One."
+            assert (await test.chat()).json()["choices"][0]["message"]["content"] == "Two."
+
+
+async def test_srv_records_give_ports_weights_and_backups():
+    async with serve(SimulatedServer(), lifespan="off") as a, serve(SimulatedServer(), lifespan="off") as b:
+        records = [f"0 7 {a.port} pod.test.", f"10 0 {b.port} pod.test.", "0 1 1 gone.test.", "0 0 0 ."]
+        zone = {SRV: {"SRV": records}, "pod.test.": {"A": ["127.0.0.1"]}}
+        async with name_server(zone) as ns, gateway_with(plugin(f"http://{SRV}", ns)) as test:
+            found = {backend.address.port: (backend.weight, backend.overflow_after) for backend in test.gateway.pool}
+            assert found == {a.port: (7, None), b.port: (1, 5)}
+            assert (await test.chat()).headers["x-llmgate-backend"].startswith("llama-")
+
+
+@pytest.mark.parametrize(
+    ("family", "hosts"), [("any", {"127.0.0.1", "::1"}), ("ipv4", {"127.0.0.1"}), ("ipv6", {"::1"})]
+)
+async def test_families(family, hosts):
+    async with name_server({"llama.test.": {"A": ["127.0.0.1"], "AAAA": ["::1"]}}) as ns:
+        unprobed = {"use": "health", "enabled": False}
+        async with gateway_with(plugin("llama.test:8080", ns, family=family), unprobed) as test:
+            assert {backend.address.host for backend in test.gateway.pool} == hosts
+
+
+@pytest.mark.parametrize("fault", ["SERVFAIL", "NXDOMAIN", "NOERROR", "silence"])
+async def test_a_failed_look_up_keeps_the_last_good_list(fault, caplog):
+    async with serve(SimulatedServer(), lifespan="off") as a, name_server({"llama.test.": {"A": ["127.0.0.1"]}}) as ns:
+        async with gateway_with(plugin(f"llama.test:{a.port}", ns, timeout=1)) as test:
+            await until(lambda: names(test))
+            ns.fault = fault
+            await until(lambda: "the last good list stays" in caplog.text)
+            assert (await test.chat()).status_code == 200
+            assert (await test.gateway.status())["dns"]["problem"]
+
+
+async def test_with_no_nameservers_the_system_is_asked():
+    async with serve(SimulatedServer(), lifespan="off") as a:
+        async with gateway_with({"use": "dns", "url": f"localhost:{a.port}", "family": "ipv4"}) as test:
+            assert (await test.chat()).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"nameservers": ["dns.test"]}, "not an IP address"),
+        ({"backend": {"slot": 1}}, "Did you mean 'slots'"),
+        ({"backend": {"url": "x"}}, "cannot set 'url'"),
+        ({"url": "ftp://x"}, "must start with http"),
+    ],
+)
+def test_mistakes(options, said):
+    with pytest.raises(ConfigError, match=said):
+        Gateway([], [{"use": "dns", "url": "llama.test"} | options])
