@@ -1,0 +1,1 @@
+"""Benchmarks. docs/benchmarks.md gives the commands, the method and the figures."""

@@ -1,0 +1,32 @@
+"""Bar charts for the docs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+COLOURS = {"llmgate": "#3949ab", "nginx": "#43a047", "vllm-router": "#ef6c00", "litellm": "#8d8d8d"}
+Panel = Mapping[str, Mapping[str, float]]
+"""Each group's value for each router."""
+
+
+def draw(panels: Mapping[str, Panel], path: Path, *, log: bool = False) -> None:
+    figure = Figure(figsize=(4.6 * len(panels), 3.4), layout="constrained")
+    for axes, (title, groups) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
+        for offset, (name, colour) in enumerate(COLOURS.items()):
+            places = {
+                index + (offset - 1.5) * 0.21: group[name]
+                for index, group in enumerate(groups.values())
+                if name in group
+            }
+            bars = axes.bar(list(places), list(places.values()), 0.2, label=name, color=colour, log=log)
+            axes.bar_label(bars, fmt=lambda value: f"{value:,.0f}" if value >= 10 else f"{value:.2f}", fontsize=7)
+        axes.set_xticks(range(len(groups)), list(groups))
+        axes.set_title(title, fontsize=10)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "llmgate"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -1,0 +1,1 @@
+"""What a call costs the machine that the gateway runs on."""

@@ -1,0 +1,88 @@
+"""A backend that costs next to nothing, on each port given. Usage: PORT...
+
+A stream's `max_tokens` is its number of chunks, which come every 50 ms.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import sys
+from typing import cast
+
+import httptools
+import uvloop
+
+CHUNK_SECONDS = 0.05
+_HEAD = {"id": "chatcmpl-0123456789abcdef01234567", "created": 1700000000, "model": "bench"}
+_MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
+_STREAM = re.compile(rb'"stream": ?true')
+
+
+def _plain(document: object) -> bytes:
+    body = json.dumps(document).encode()
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+
+
+def _framed(data: bytes) -> bytes:
+    return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
+
+
+def _chunk(delta: dict[str, str], finish: str | None) -> bytes:
+    choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
+    return _framed(json.dumps(_HEAD | {"object": "chat.completion.chunk", "choices": choices}).encode())
+
+
+_CHOICE = {"index": 0, "message": {"role": "assistant", "content": "A short answer. " * 8}, "finish_reason": "stop"}
+_USAGE = {"prompt_tokens": 250, "completion_tokens": 32, "total_tokens": 282}
+ANSWER = _plain(_HEAD | {"object": "chat.completion", "choices": [_CHOICE], "usage": _USAGE})
+MODELS = _plain({"object": "list", "data": [{"id": "bench", "object": "model", "owned_by": "vllm"}]})
+STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+TOKEN = _chunk({"content": " word"}, None)
+STREAM_END = _chunk({}, "stop") + _framed(b"[DONE]") + b"0\r\n\r\n"
+
+
+class Backend(asyncio.Protocol):
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._parser = httptools.HttpRequestParser(self)
+        self._body = b""
+
+    def data_received(self, data: bytes) -> None:
+        self._parser.feed_data(data)
+
+    def on_body(self, body: bytes) -> None:
+        if len(self._body) < 4096:  # Streamed prompts are small.
+            self._body += body[:4096]
+
+    def on_message_complete(self) -> None:
+        body, self._body = self._body, b""
+        if not body:
+            self._transport.write(MODELS)
+        elif b'"fail"' in body:
+            self._transport.write(ANSWER.replace(b"200 OK", b"500 No"))
+        elif _STREAM.search(body) and (limit := _MAX_TOKENS.search(body)):
+            self._transport.write(STREAM_HEAD + TOKEN)
+            self._next_chunk(int(limit[1]) - 1, wait=True)
+        else:
+            self._transport.write(ANSWER)
+
+    def _next_chunk(self, left: int, *, wait: bool = False) -> None:
+        if not self._transport.is_closing():
+            if not wait:
+                self._transport.write(TOKEN if left > 0 else STREAM_END)
+            if wait or left > 0:
+                # A very long stream stands for one that is open and silent.
+                pause = 600 if left > 10**6 else CHUNK_SECONDS
+                asyncio.get_running_loop().call_later(pause, self._next_chunk, left - 1)
+
+
+async def main() -> None:
+    for port in sys.argv[1:]:
+        await asyncio.get_running_loop().create_server(Backend, "127.0.0.1", int(port), backlog=8192)
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    uvloop.run(main())

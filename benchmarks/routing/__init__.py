@@ -1,0 +1,1 @@
+"""How well each router uses a pool's prompt caches and slots."""
