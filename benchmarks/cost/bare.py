@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 
 from llmgate import UpstreamRequest
 from llmgate.address import Address
-from llmgate.cli.batching import BatchingProtocol
+from llmgate.cli.batching import batching_protocol
 from llmgate.cli.tuning import tune_process
 from llmgate.intake import read_body
 from llmgate.relay.direct import DirectTransport
@@ -43,7 +43,7 @@ if __name__ == "__main__":
     uvicorn.run(
         Relay(sys.argv[2:]),
         port=int(sys.argv[1]),
-        http=BatchingProtocol,
+        http=batching_protocol(),
         lifespan="off",
         log_level="error",
         access_log=False,

@@ -15,7 +15,7 @@ from typing import Any
 import uvicorn
 
 from llmgate import ConfigError, Gateway, __version__
-from llmgate.cli.batching import BatchingProtocol
+from llmgate.cli.batching import batching_protocol
 from llmgate.cli.common import Run, add_source, config_path, describe, load_gateway
 from llmgate.cli.reloading import reloading
 from llmgate.cli.tuning import raise_file_limit, tune_process
@@ -122,7 +122,7 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, drain: float) -> None:
         config = uvicorn.Config(
             gateway,
-            http=BatchingProtocol,
+            http=batching_protocol(),
             ws="none",
             lifespan="off",
             log_config=None,
