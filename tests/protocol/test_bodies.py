@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -54,6 +55,37 @@ def test_nesting_is_measured_exactly_at_every_size(value, limit, padding, shift)
     # The largest size is scanned in pieces, so the value is put across the edge of one.
     document = {"pad": " " * max(min(padding, 262_144 - 20 - shift), 0), "value": value, "rest": " " * padding}
     assert jsontext.deeper_than(json.dumps(document).encode(), limit) == (depth(document) > limit)
+
+
+@given(values, st.integers(1, 7), st.sampled_from(["message", "item", "field", "object"]), styles)
+def test_nesting_is_measured_exactly_around_long_messages(value, limit, place, style):
+    messages = [{"role": "user", "content": '[{"' * 8000}]
+    messages += {"message": [{"content": value}], "item": [value]}.get(place, [])
+    document = {"messages": {"all": messages} if place == "object" else messages, "other": place == "field" and value}
+    try:
+        JsonBody.parse(json.dumps(document, **style).encode(), limit)
+        refusal = None
+    except GatewayError as error:
+        refusal = error.code
+    assert refusal == ("limit_exceeded" if depth(document) > limit else None)
+
+
+@pytest.mark.parametrize("size", [1, 20_000])
+def test_a_list_of_objects_gives_each_values_own_bytes(size):
+    body = JsonBody.parse(b'{"a": [{"b": "%b", "c": [1, 2]}, {}], "d": [{}, 1], "e": "x"}' % (b"x" * size), 200)
+    found = [{name: bytes(value) for name, value in item.items()} for item in body.objects("a")]
+    assert found == [{"b": b'"%b"' % (b"x" * size), "c": b"[1, 2]"}, {}]
+    assert [body.objects(name) for name in "def"] == [None] * 3
+
+
+def test_a_body_of_tiny_messages_keeps_little_more_than_its_bytes():
+    raw = b'{"messages":[%b]}' % b",".join([b'{"a":1}'] * 100_000)
+    tracemalloc.start()
+    body = JsonBody.parse(raw, 200)
+    assert len(body.objects("messages")) == 100_000
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert kept < len(raw) / 10
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -17,6 +17,7 @@ from llmgate.protocol import jsontext
 GUARDED = frozenset({"model", "stream", "n", "n_cmpl", "previous_response_id"})
 BYTES_PER_TOKEN = 4
 _MEDIA_TOKENS = 2000
+_QUOTE = ord('"')
 _MEDIA = re.compile(rb'(?:"data:[\w/\\.+-]{1,60};base64,|"data"\s{0,8}:\s{0,8}")[\w+/=\\]{8000,}+')
 
 
@@ -44,6 +45,10 @@ class Body:
         """The same, for those of these fields that it has."""
         return [view for name in names if (view := self.view(name)) is not None]
 
+    def objects(self, name: str) -> Sequence[Mapping[str, Raw]] | None:
+        """A field that is a list of objects, as `messages` is, with each value's own bytes. Otherwise None."""
+        return None
+
     def tokens(self) -> int:
         """A guess at its size as a prompt. An image or a sound takes far fewer tokens than its bytes would."""
         if self.content_type[:10].lower() == b"multipart/":
@@ -60,13 +65,14 @@ class Body:
 
 
 class JsonBody(Body):
-    __slots__ = ("_fields", "_members")
+    __slots__ = ("_fields", "_members", "_objects")
 
     def __init__(self, raw: bytes) -> None:
         self.raw = raw
         self.content_type = b"application/json"
         self._members: Mapping[Any, Raw] | None = None
         self._fields: dict[str, Raw] | None = None
+        self._objects: dict[str, list[dict[str, Raw]]] = {}
 
     @classmethod
     def parse(cls, raw: bytes, nesting: int, charset: str = "") -> JsonBody:
@@ -80,7 +86,8 @@ class JsonBody(Body):
                     raise
                 body = cls(jsontext.mend_surrogates(body.raw))
                 fields = body._index()
-            too_deep = jsontext.deeper_than(body.raw, nesting)
+            outlined = jsontext.SMALL < len(raw) <= jsontext.MOST_DECODED
+            too_deep = jsontext.deeper_than(body._outline() if outlined else body.raw, nesting)
         except RecursionError:
             too_deep = True
         except jsontext.TooManyMembersError:
@@ -102,6 +109,17 @@ class JsonBody(Body):
         self._fields = dict(zip(map(str, found), found.values(), strict=False))
         return self._fields
 
+    def _outline(self) -> bytes:
+        """JSON as deep as the body, without most of its text. What this reads, `objects` need not read again."""
+        parts: list[Any] = []
+        for name, value in (self._fields or {}).items():
+            if len(value) > jsontext.SMALL and (objects := self.objects(name)):
+                values = [value for found in objects for value in found.values() if memoryview(value)[0] != _QUOTE]
+                parts.append(b"[[%b]]" % b",".join(values))
+            elif memoryview(value)[0] != _QUOTE:
+                parts.append(value)
+        return b"[%b]" % b",".join(parts)
+
     def __contains__(self, name: str) -> bool:
         return name in (self._fields or self._index())
 
@@ -122,6 +140,14 @@ class JsonBody(Body):
         fields = self._fields or self._index()
         return [] if fields.keys().isdisjoint(names) else [memoryview(fields[name]) for name in names if name in fields]
 
+    def objects(self, name: str) -> Sequence[Mapping[str, Raw]] | None:
+        if name in self._objects or (value := (self._fields or self._index()).get(name)) is None:
+            return self._objects.get(name)
+        found = jsontext.objects(value)
+        if found and len(value) > jsontext.SMALL and _footprint(found) <= len(value):
+            self._objects[name] = found
+        return found
+
     def edited(self, changes: Mapping[str, Any]) -> Body:
         return JsonBody(jsontext.splice(self.raw, changes, self._members))
 
@@ -139,6 +165,11 @@ def refuse_ambiguous(names: list[str]) -> None:
             if name != folded or name in seen:
                 raise invalid(f"The body must name `{folded}` only once, in lower case.", param=folded)
             seen.add(name)
+
+
+def _footprint(objects: list[dict[str, Raw]]) -> int:
+    """About how many bytes they take in memory. A queued call must hold little more than the queue counts."""
+    return 128 * (len(objects) + sum(map(len, objects)))
 
 
 def _as_utf8(raw: bytes, charset: str) -> bytes:

@@ -23,6 +23,7 @@ class _Key(str):
 
 
 _MEMBERS = msgspec.json.Decoder(dict[_Key, Raw], dec_hook=operator.call)
+_OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 _BEFORE_VALUE = re.compile(rb'[\s,{]*+("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
 _ESCAPE = re.compile(
     rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
@@ -31,8 +32,9 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
 _STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 
-_SMALL = 16 * 1024
+SMALL = 16 * 1024
 _LARGE = 1024 * 1024
+MOST_DECODED = 8 * _LARGE
 MOST_MEMBERS = 10_000
 
 encode = msgspec.json.Encoder().encode
@@ -58,6 +60,14 @@ def members(raw: bytes) -> Mapping[Any, Raw]:
         return msgspec.json.decode(raw, type=dict[_Key, Raw], dec_hook=counted)
     except OverflowError:
         raise TooManyMembersError from None
+
+
+def objects(raw: Raw) -> list[dict[str, Raw]] | None:
+    """An array's objects, with their values undecoded. None if it is anything else, or would fill memory."""
+    try:
+        return _OBJECTS.decode(raw) if len(raw) <= _LARGE or _few_values(raw) else None
+    except ValueError:
+        return None
 
 
 def splice(raw: bytes, changes: Mapping[str, Any], found: Mapping[Any, Raw] | None = None) -> bytes:
@@ -119,10 +129,9 @@ def loads(raw: bytes) -> Any:
 
 def deeper_than(raw: bytes, limit: int) -> bool:
     """Whether valid JSON nests deeper than `limit`, by the cheapest test that is sure for its size."""
-    if len(raw) <= _SMALL and raw.count(b"[") + raw.count(b"{") <= limit:
+    if len(raw) <= SMALL and raw.count(b"[") + raw.count(b"{") <= limit:
         return False
-    # Decoding is quickest, where the values are too few to fill memory.
-    if len(raw) <= _LARGE or (len(raw) <= 8 * _LARGE and len(raw.translate(None, _NOT_BEFORE_A_VALUE)) <= _LARGE // 2):
+    if len(raw) <= _LARGE or _few_values(raw):  # Decoding is quickest.
         try:
             level = [msgspec.json.decode(raw)]
         except ValueError:
@@ -132,6 +141,11 @@ def deeper_than(raw: bytes, limit: int) -> bool:
                 return False
         return any(isinstance(value, list | dict) for value in level)
     return _scan_deeper_than(raw, limit)
+
+
+def _few_values(raw: bytes | Raw) -> bool:
+    """Whether a large text can be decoded without filling memory."""
+    return len(raw) <= MOST_DECODED and len(bytes(raw).translate(None, _NOT_BEFORE_A_VALUE)) <= _LARGE // 2
 
 
 def _scan_deeper_than(raw: bytes, limit: int) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest as digest
 
@@ -16,16 +15,13 @@ from llmgate.protocol import ANTHROPIC
 _PREAMBLE = ("tools", "system", "instructions")
 _MESSAGES = ("messages", "input", "input_extra")
 _TEXT = ("input_prefix", "prompt")
-_ROLE = re.compile(rb'"role"\s*:\s*"(\w+)"')
+_SYSTEM_ROLES = (Raw(b'"system"'), Raw(b'"developer"'))
 # Clients move this marker to the newest message on every turn.
 _CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
-_ITEMS = msgspec.json.Decoder(list[Raw])
-_LIST = ord("[")
 
 BLOCK = 512
 _RECENT_MESSAGES = 24
 _MOST_MESSAGES = 4096
-_MOST_BYTES_TO_SPLIT = 8 * 1024 * 1024
 
 
 class Prompt(Struct):
@@ -41,12 +37,16 @@ def fingerprint(call: Call) -> Prompt:
     body = call.body
     pieces: list[Any] = body.views(_PREAMBLE)
     opening = len(pieces)
-    for view in body.views(_MESSAGES):
-        pieces += (
-            _ITEMS.decode(view)[:_MOST_MESSAGES] if view[0] == _LIST and len(view) <= _MOST_BYTES_TO_SPLIT else [view]
-        )
-    while opening < len(pieces) and _is_system(pieces[opening]):
-        opening += 1
+    for name in _MESSAGES:
+        if name not in body:
+            continue
+        messages = body.objects(name)
+        if messages is None:
+            pieces.append(body.view(name))
+        for message in (messages or ())[:_MOST_MESSAGES]:
+            if opening == len(pieces) and message.get("role") in _SYSTEM_ROLES:
+                opening += 1
+            pieces.append(b"".join(message.values()))
     pieces += body.views(_TEXT)
     if call.route.dialect is ANTHROPIC:
         pieces = [_CACHE_CONTROL.sub(b"", piece) for piece in pieces]
@@ -73,9 +73,3 @@ def fingerprint(call: Call) -> Prompt:
         keys.append(key)
         sizes.append(size)
     return Prompt(keys, sizes, 1 if opening else 0)
-
-
-def _is_system(message: Any) -> bool:
-    """A role comes at one end of its message or the other."""
-    role = _ROLE.search(message, 0, 64) or _ROLE.search(message, max(len(message) - 64, 0))
-    return role is not None and role[1] in (b"system", b"developer")
