@@ -11,6 +11,7 @@ from llmgate import budget
 from llmgate.caller import ANONYMOUS, Caller
 from llmgate.claim import Claim, Lease
 from llmgate.headers import NO_HEADERS, Headers
+from llmgate.pacing import KeepStep, go_on
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects import LLAMA, OPENAI
@@ -58,6 +59,8 @@ class Call(Struct, frozen=True, eq=False):
     headers: Headers
     scope: Mapping[str, Any]
     client: Client
+    keep_step: KeepStep = go_on
+    """For the core."""
     shared: dict[str, Any] = {}
     """Scratch space that every copy of this call shares."""
     caller: Caller = ANONYMOUS

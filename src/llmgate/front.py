@@ -17,6 +17,7 @@ from llmgate.errors import GatewayError, suggest
 from llmgate.headers import Headers
 from llmgate.lifecycle import Lifecycle
 from llmgate.line import Line, Switchboard
+from llmgate.pacing import Pacer
 from llmgate.paths import normalise, own_path
 from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute, passthrough_route
@@ -31,6 +32,7 @@ class Front:
     def __init__(self, gateway: Gateway, lifecycle: Lifecycle) -> None:
         self._gateway = gateway
         self._lifecycle = lifecycle
+        self._pacer = Pacer()
         self.board = Switchboard()
 
     def serve(self, assembly: Assembly, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -60,7 +62,8 @@ class Front:
         shape = route or passthrough_route(path)
         record = gateway.new_record(shape.path)
         line = Line(self.board, receive, send, shape.dialect, record.id.encode(), settings.timeouts.client)
-        call = Call(gateway, record, shape, shape.path, method, scope.get("query_string", b""), headers, scope, line)
+        query, keep_step = scope.get("query_string", b""), self._pacer.arrive(line.began)
+        call = Call(gateway, record, shape, shape.path, method, query, headers, scope, line, keep_step)
         if refusal is not None:
             return line.fail(refusal)
         if origin is not None and method == "OPTIONS":
@@ -75,11 +78,12 @@ class Front:
         return self._serve_call(assembly, call, line, receive)
 
     async def _serve_call(self, assembly: Assembly, call: Call, line: Line, receive: Receive) -> None:
-        chain = assembly.chain
+        chain, keep_step = assembly.chain, call.keep_step
         assembly.calls += 1
         try:
             call = await journey.authenticate(chain, call)
             call.record.caller = call.caller.name
+            await keep_step()
             raw = await intake.read_body(receive, call.headers.raw, assembly.settings.limits.body_bytes)
             if len(raw) > intake.PARSE_IN_THREAD_ABOVE:
                 call = intake.with_body(call, await asyncio.to_thread(intake.parse_body, call, raw))
@@ -87,15 +91,19 @@ class Front:
                 call = intake.with_body(call, intake.parse_body(call, raw))
             del raw
             line.open(call.stream)
+            await keep_step()
             call = await journey.rewrite(chain, call)
             async with chain.handle(call) as reply:
                 journey.note_reply(call, reply, line.began)
                 if reply.stream is not None:
                     await line.relay(reply)
                 line.release()
+                await keep_step()
+            await keep_step()
             # Only now, so that the slot is free by the time the client can send its next call.
             await line.finish(reply)
             journey.note_success(call, reply)
+            await keep_step()
         except asyncio.CancelledError:
             if not line.release():
                 raise

@@ -44,7 +44,7 @@ def new_call(
     record.caller = caller.name
     given, claim = Headers.of(headers or {}), claim.copy() if claim else Claim()
     return Call(
-        gateway, record, route, route.path, "POST", query.encode(), given, {}, Client(), {}, caller, claim=claim
+        gateway, record, route, route.path, "POST", query.encode(), given, {}, Client(), caller=caller, claim=claim
     )
 
 

@@ -13,7 +13,8 @@ SSE = "text/event-stream"
 NDJSON = "application/x-ndjson"
 
 _BLANK_LINE = re.compile(rb"(?:\r\n|\r(?!\n)|\n)(?:\r\n|\r|\n)")
-_ONE_LINE = re.compile(rb"data: [^\r\n]*+\n\n").fullmatch
+_TWO_LF = re.compile(rb"\n\n")  # Far quicker, where there is no CR.
+_CR = ord("\r")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -65,24 +66,31 @@ class EventTooLargeError(ValueError):
 class Framer:
     """Takes a stream in chunks cut anywhere and gives whole events, in time linear in its length."""
 
-    __slots__ = ("_after_cr", "_limit", "_pending")
+    __slots__ = ("_after_cr", "_pending", "limit")
 
     def __init__(self, limit: int) -> None:
-        self._limit = limit
+        self.limit = limit
         self._pending = bytearray()
         self._after_cr = False
 
+    @property
+    def between_events(self) -> bool:
+        return not (self._pending or self._after_cr)
+
     def feed(self, chunk: bytes) -> list[Event]:
-        if not self._pending and len(chunk) <= self._limit and _ONE_LINE(chunk):  # As nearly every chunk is.
+        line, _, rest = chunk.partition(b"\n")
+        alone = rest == b"\n" and not self._pending and len(chunk) <= self.limit
+        if alone and line[:6] == b"data: " and _CR not in line:  # As nearly every chunk is.
             self._after_cr = False
-            return [Event(chunk, chunk[6:-2])]
+            return [Event(chunk, line[6:])]
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]  # The rest of a CRLF that closed the last event.
             self._after_cr = False
         pending, events, start = self._pending, [], 0
         searched = max(len(pending) - 2, 0)
         pending += chunk
-        for blank in list(_BLANK_LINE.finditer(pending, searched)):
+        blank_line = _TWO_LF if pending.find(_CR, searched) < 0 else _BLANK_LINE
+        for blank in list(blank_line.finditer(pending, searched)):
             self._check(blank.end() - start)
             raw = bytes(pending[start : blank.end()])
             start = blank.end()
@@ -101,7 +109,7 @@ class Framer:
         return [event for event in events if event.data == b"[DONE]" or event.json() is not None]
 
     def _check(self, size: int) -> None:
-        if size > self._limit:
+        if size > self.limit:
             raise EventTooLargeError
 
 

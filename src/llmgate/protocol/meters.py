@@ -11,9 +11,6 @@ from llmgate.protocol import jsontext
 from llmgate.protocol.body import BYTES_PER_TOKEN, Body
 from llmgate.record import Usage
 
-_MOST_UNREAD = 16
-_LARGE_EVENT = 1024
-
 
 class Meter(Struct, eq=False):
     """Knows OpenAI's usage and errors, which most routes share. Each subclass adds one dialect's own."""
@@ -42,13 +39,6 @@ class Meter(Struct, eq=False):
 
     def __init_subclass__(cls) -> None:
         cls.decoder = msgspec.json.Decoder(cls.Shape)
-
-    def glance(self, data: bytes) -> None:
-        """Takes the data of an event, and may leave it for `catch_up` if it is neither an error nor the end."""
-        self.see(data)
-
-    def catch_up(self) -> None:
-        pass
 
     def see(self, data: bytes) -> None:
         """Takes a plain reply, or the data of one event."""
@@ -123,18 +113,6 @@ class CompletionMeter(Meter):
     _open: dict[int, bool] = {}
     _made: dict[int, int] = {}
     _latest: int = 0
-    _unread: list[bytes] = []
-
-    def glance(self, data: bytes) -> None:
-        # Decoding many in a row takes a fraction of the time, since the code stays in the processor's caches.
-        self._unread.append(data)
-        if len(self._unread) == _MOST_UNREAD or len(data) > _LARGE_EVENT or data == b"[DONE]" or b"error" in data:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        for data in self._unread:
-            self.see(data)
-        self._unread.clear()
 
     def usage(self, sent: Body, plain_bytes: int = 0) -> Usage:
         usage = Meter.usage(self, sent, plain_bytes)

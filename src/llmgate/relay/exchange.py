@@ -8,16 +8,16 @@ from types import TracebackType
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
-from msgspec import UNSET, Struct
+from msgspec import Struct
 
 from llmgate.backend import Backend
 from llmgate.call import Call
 from llmgate.errors import BackendError, Failure
 from llmgate.headers import Headers
-from llmgate.protocol import jsontext
 from llmgate.protocol.dialects import OPENAI
 from llmgate.protocol.events import Event, EventTooLargeError, Framer, LineFramer
 from llmgate.protocol.meters import Meter
+from llmgate.protocol.reader import Reader
 from llmgate.record import Attempt
 from llmgate.relay import failures
 from llmgate.relay.link import Link, decoded, read_whole, too_large
@@ -44,7 +44,8 @@ class Exchange(Struct, eq=False):
     _shown_model: str = ""
     _hides_usage: bool = False
     _response: UpstreamResponse | None = None
-    _framer: Framer | None = None
+    _reader: Reader | None = None
+    """None for a stream with no events, such as audio."""
     _held: list[Event] | None = None
     _failure: BackendError | None = None
     _over: bool = False
@@ -60,6 +61,7 @@ class Exchange(Struct, eq=False):
         self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares)
         call.record.attempts.append(self._attempt)
         try:
+            await call.keep_step()
             self._response = response = await self._link.transport.send(self._request())
             if b"content-encoding" in response.headers:
                 self._response = response = decoded(response)
@@ -75,7 +77,6 @@ class Exchange(Struct, eq=False):
     ) -> None:
         attempt, failure, call = self._attempt, self._failure, self._call
         attempt.duration = monotonic() - self._began
-        self._meter.catch_up()
         attempt.prefill = self._meter.prefill
         finished = failure is None and (self._over or self._meter.ended)
         if call.route.gated and (failure is None or attempt.first_event is not None):
@@ -99,7 +100,7 @@ class Exchange(Struct, eq=False):
         if self._held is not None:
             held, self._held = self._held, None
             return held
-        response, timeout = self._response, self._link.timeouts.silence
+        response, reader, timeout = self._response, self._reader, self._link.timeouts.silence
         assert response is not None
         try:
             while not self._over:
@@ -107,7 +108,7 @@ class Exchange(Struct, eq=False):
                     chunk = await response.read(timeout)
                 except BackendError as error:
                     chunk = self._end_or_raise(error)
-                if events := self._events_in(chunk):
+                if events := (reader is not None and reader.repeat(chunk)) or self._events_in(chunk):
                     return events
         except BackendError as error:
             self._blame(error, "silence")
@@ -150,10 +151,9 @@ class Exchange(Struct, eq=False):
         if media == b"application/json":
             body = self._whole(await read_whole(response, link.timeouts, limits.reply_bytes))
             return Reply(status, Headers(headers), body, None, link.backend, self._attempt)
-        if media == b"text/event-stream":
-            self._framer = Framer(limits.event_bytes)
-        elif media.endswith((b"ndjson", b"jsonl")):
-            self._framer = LineFramer(limits.event_bytes)
+        if media == b"text/event-stream" or media.endswith((b"ndjson", b"jsonl")):
+            framer = (Framer if media == b"text/event-stream" else LineFramer)(limits.event_bytes)
+            self._reader = Reader(framer, self._meter, self._call.route.dialect, self._shown_model, self._hides_usage)
         elif media == b"text/html" and self._call.route.gated:
             raise BackendError(Failure.MISCONFIGURED, "it answered with a web page; check its URL")
         self._held = await self._up_to_first_event(response) or None
@@ -182,7 +182,7 @@ class Exchange(Struct, eq=False):
             except BackendError as error:
                 chunk = self._end_or_raise(error)
             events = self._events_in(chunk)
-            if self._framer is None or any(event.data is not None and event.name != "ping" for event in events):
+            if self._reader is None or any(event.data is not None and event.name != "ping" for event in events):
                 return held + events
             held = (held + events)[-100:]
         if self._failure is not None:
@@ -190,40 +190,25 @@ class Exchange(Struct, eq=False):
         return held
 
     def _end_or_raise(self, error: BackendError) -> bytes:
-        self._meter.catch_up()
-        if self._framer is None or not self._meter.finished:
+        if self._reader is None or not self._meter.finished:
             raise error
         return b""  # Everything but the end marker came.
 
     def _events_in(self, chunk: bytes) -> list[Event]:
-        framer, meter = self._framer, self._meter
-        self._over = not chunk
-        if framer is None:
+        meter, self._over = self._meter, not chunk
+        if self._reader is None:
             return [Event(chunk)] if chunk else []
         try:
-            events = framer.feed(chunk) if chunk else framer.finish()
+            events = self._reader.feed(chunk)
         except EventTooLargeError:
             raise too_large("an event", self._call.gateway.limits.event_bytes, "event_bytes") from None
-        for index, event in enumerate(events):
-            if event.data is None:
-                continue
-            meter.glance(event.data)
-            if meter.error or event.name == "error":
-                self._blame(failures.reported_failure(meter.error or event.json()), "silence")
-                del events[index:]
-                break
-            if self._shown_model:
-                renamed = self._call.route.dialect.rename(event.data, self._shown_model)
-                events[index] = event if renamed is event.data else event.with_data(renamed)
-            if meter.ended:
-                self._over = True
-                del events[index + 1 :]
-                break
-        if not chunk:
-            meter.catch_up()
-            if meter.marks_its_end and not meter.finished and self._call.route.gated:
-                self._blame(BackendError(Failure.SERVER, "its stream ended before the answer was complete"), "silence")
-        return _without_usage(events) if self._hides_usage else events
+        if meter.error:
+            self._blame(failures.reported_failure(meter.error), "silence")
+        elif meter.ended:
+            self._over = True
+        elif not chunk and meter.marks_its_end and not meter.finished and self._call.route.gated:
+            self._blame(BackendError(Failure.SERVER, "its stream ended before the answer was complete"), "silence")
+        return events
 
     def _blame(self, error: BackendError, timeout: str) -> None:
         self._over = True
@@ -258,17 +243,6 @@ def _asking_for_usage(call: Call, backend: Backend) -> dict[str, Any] | None:
     if not isinstance(options, dict) or options.get("include_usage"):
         return None
     return {"stream_options": options | {"include_usage": True}}
-
-
-def _without_usage(events: list[Event]) -> list[Event]:
-    """Usage comes in a chunk with no choices, and OpenAI puts a null one in every other."""
-    shown = []
-    for event in events:
-        if event.data is None or b'"usage"' not in event.data or "usage" not in (chunk := event.json() or {}):
-            shown.append(event)
-        elif chunk.get("choices") or not chunk["usage"]:
-            shown.append(event.with_data(jsontext.replace_at(event.data, ("usage",), UNSET)))
-    return shown
 
 
 def _with_model(query: bytes, model: str) -> bytes:

@@ -1,0 +1,55 @@
+"""Most chunks of a stream differ from an earlier one only in their text. Those need not be parsed again."""
+
+from __future__ import annotations
+
+import re
+
+from msgspec import Struct
+
+from llmgate.protocol.events import Event
+
+_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking|arguments|partial_json)": ?"([^"\\]++)"')
+_QUOTE, _CR, _LF = b'"\r\n'
+
+
+class Stencil(Struct, frozen=True, gc=False):
+    """What stands around a delta's text as it comes, and as the client sees it."""
+
+    _before: bytes
+    _after: bytes
+    _size: int
+    _limit: int
+    _shown_before: bytes | None
+    """None if the client sees it as it comes."""
+    _shown_after: bytes
+    _data: slice
+    _name: str | None
+
+    @classmethod
+    def cut(cls, came: Event, shown: Event, limit: int) -> Stencil | None:
+        """`limit` is the size of the largest event."""
+        theirs, ours = _around_text(came), _around_text(shown)
+        if theirs is None or ours is None or shown.data is None:
+            return None
+        start = shown.raw.index(shown.data)
+        data = slice(start, start + len(shown.data) - len(shown.raw))
+        before, after = (None, b"") if ours == theirs else ours
+        return cls(*theirs, sum(map(len, theirs)), limit, before, after, data, shown.name)
+
+    def fill(self, chunk: bytes) -> Event | None:
+        """The event to show for a chunk, if that is one whole event that fits."""
+        text = chunk.removeprefix(self._before).removesuffix(self._after)
+        if not self._size < self._size + len(text) == len(chunk) <= self._limit:
+            return None
+        if _QUOTE in text or _LF in text or _CR in text:  # It may be more than text.
+            return None
+        if self._shown_before is not None:
+            chunk = self._shown_before + text + self._shown_after
+        return Event(chunk, chunk[self._data], self._name)
+
+
+def _around_text(event: Event) -> tuple[bytes, bytes] | None:
+    if not event.data or event.raw.count(event.data) != 1 or not (text := _TEXT.search(event.data)):
+        return None
+    start = event.raw.index(event.data)
+    return event.raw[: start + text.start(1)], event.raw[start + text.end(1) :]
