@@ -19,6 +19,7 @@ TWENTY = "".join(f'[[plugins]]\nuse = "benchmarks.cost.plugins:Passing"\nname = 
 VARIANTS = ("mounted in FastAPI", "on httpx", "renamed model", "with 20 more plugins", "bare relay")
 PROGRAMS = {"mounted in FastAPI": "mounted", "bare relay": "bare"} | {name: name for name in ROUTERS}
 REQUEST, CHUNK, LARGE = "CPU µs, 1 KB request", "CPU µs, chunk", "CPU µs, 400 KB request"
+PADDED, BLOCKS = "CPU µs, padded chunk", "CPU µs, 400 KB in blocks"
 START = "Seconds to first answer"
 
 
@@ -62,10 +63,14 @@ def measure(subject: str, process: Process, direct_port: int, seconds: int) -> d
     found = {REQUEST: cpu, "Requests a second": rate}
     if subject == "with 20 more plugins":
         return found
-    found[CHUNK] = asyncio.run(loads.chunk_cost(process, seconds, 30 if subject == "litellm" else 300, model))
+    found[CHUNK] = asyncio.run(loads.chunk_cost(process, seconds, 30 if subject == "litellm" else 300, model=model))
     loads.settle(process)
     prefixed = "bench" if subject in ROUTERS[1:] else "local/bench"
     found[LARGE] = loads.hammer(process, loads.agent_prompt(prefixed, 400), seconds, 4)[0]
+    if subject in ("llmgate", "vllm-router"):  # The shapes that suit llmgate least.
+        found[PADDED] = asyncio.run(loads.chunk_cost(process, seconds, padded=True))
+        loads.settle(process)
+        found[BLOCKS] = loads.hammer(process, loads.agent_prompt(prefixed, 400, blocks=True), seconds, 4)[0]
     if subject in ROUTERS:
         through, direct = (asyncio.run(loads.latency(port, 25, seconds)) for port in (process.port, direct_port))
         found |= {"Added ms at 25 a second, p50": through[0] - direct[0], "Added ms, p99": through[1] - direct[1]}
@@ -105,8 +110,8 @@ def report(results: Results, subjects: Sequence[str], chart: Path | None) -> Non
         if shown := [subject for subject in group if subject in subjects]:
             results.show(shown)
     print("\n| llmgate's ratio in each round | |\n|---|---|")
-    for measure, other in ((REQUEST, "vllm-router"), (CHUNK, "vllm-router"), (LARGE, "vllm-router")):
-        print(f"| {measure}, against {other} | {spread(results.ratios(measure, 'llmgate', other))} |")
+    for measure in (REQUEST, CHUNK, LARGE, PADDED, BLOCKS):
+        print(f"| {measure}, against vllm-router | {spread(results.ratios(measure, 'llmgate', 'vllm-router'))} |")
     for measure in (REQUEST, CHUNK):
         floor = results.ratios(measure, "bare relay", "vllm-router")
         print(f"| {measure}, the bare relay against vllm-router | {spread(floor)} |")

@@ -1,11 +1,13 @@
 """A backend that costs next to nothing, on each port given. Usage: PORT...
 
-A stream's `max_tokens` is its number of chunks, which come every 50 ms.
+A stream's `max_tokens` is its number of chunks, which come every 50 ms. They differ in their text, as vLLM's do; in a
+request with the field `padded` they also differ in a field of padding, as OpenAI's do.
 """
 
 from __future__ import annotations
 
 import asyncio
+import itertools
 import json
 import re
 import sys
@@ -29,9 +31,9 @@ def _framed(data: bytes) -> bytes:
     return b"%x\r\ndata: %b\n\n\r\n" % (len(data) + 8, data)
 
 
-def _chunk(delta: dict[str, str], finish: str | None) -> bytes:
+def _chunk(delta: dict[str, str], finish: str | None, **more: str) -> bytes:
     choices = [{"index": 0, "delta": delta, "finish_reason": finish}]
-    return _framed(json.dumps(_HEAD | {"object": "chat.completion.chunk", "choices": choices}).encode())
+    return _framed(json.dumps(_HEAD | {"object": "chat.completion.chunk", "choices": choices, **more}).encode())
 
 
 _CHOICE = {"index": 0, "message": {"role": "assistant", "content": "A short answer. " * 8}, "finish_reason": "stop"}
@@ -39,7 +41,11 @@ _USAGE = {"prompt_tokens": 250, "completion_tokens": 32, "total_tokens": 282}
 ANSWER = _plain(_HEAD | {"object": "chat.completion", "choices": [_CHOICE], "usage": _USAGE})
 MODELS = _plain({"object": "list", "data": [{"id": "bench", "object": "model", "owned_by": "vllm"}]})
 STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
-TOKEN = _chunk({"content": " word"}, None)
+_WORDS = re.findall(
+    r" ?\w+|\W", 'The keeper climbed the stairs, lit the lamp and wrote "all is well" in his book.\n' * 2
+)
+TOKENS = [_chunk({"content": word}, None) for word in _WORDS]
+PADDED_TOKENS = [_chunk({"content": word}, None, obfuscation=f"x{n}") for n, word in enumerate(_WORDS)]
 STREAM_END = _chunk({}, "stop") + _framed(b"[DONE]") + b"0\r\n\r\n"
 
 
@@ -63,7 +69,8 @@ class Backend(asyncio.Protocol):
         elif b'"fail"' in body:
             self._transport.write(ANSWER.replace(b"200 OK", b"500 No"))
         elif _STREAM.search(body) and (limit := _MAX_TOKENS.search(body)):
-            self._transport.write(STREAM_HEAD + TOKEN)
+            self._tokens = itertools.cycle(PADDED_TOKENS if b'"padded"' in body else TOKENS)
+            self._transport.write(STREAM_HEAD + next(self._tokens))
             self._next_chunk(int(limit[1]) - 1, wait=True)
         else:
             self._transport.write(ANSWER)
@@ -71,7 +78,7 @@ class Backend(asyncio.Protocol):
     def _next_chunk(self, left: int, *, wait: bool = False) -> None:
         if not self._transport.is_closing():
             if not wait:
-                self._transport.write(TOKEN if left > 0 else STREAM_END)
+                self._transport.write(next(self._tokens) if left > 0 else STREAM_END)
             if wait or left > 0:
                 # A very long stream stands for one that is open and silent.
                 pause = 600 if left > 10**6 else CHUNK_SECONDS

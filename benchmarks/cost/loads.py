@@ -27,13 +27,15 @@ def chat(model: str = "bench", **fields: Any) -> bytes:
     return json.dumps({"model": model, **fields, "messages": messages}, separators=(",", ":")).encode()
 
 
-def agent_prompt(model: str, kilobytes: int) -> bytes:
-    """Turns of 4 KB, half prose and half code."""
-    turns = [
+def agent_prompt(model: str, kilobytes: int, *, blocks: bool = False) -> bytes:
+    """Turns of 4 KB, half prose and half code. Each is a string, or a list of one block."""
+    turns: list[dict[str, Any]] = [
         {"role": ("user", "assistant")[n % 2], "content": f"{n} {_PROSE * 29}{_CODE * 19}"}
         for n in range(kilobytes // 4)
     ]
     turns[0]["content"] = f"@@ {turns[0]['content']}"
+    if blocks:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
     messages = [{"role": "system", "content": _PROSE * 30}, *turns]
     return json.dumps({"model": model, "messages": messages}, separators=(",", ":")).encode()
 
@@ -73,14 +75,14 @@ def settle(target: Process) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_streams(target: Process, count: int, chunks: int, model: str = "bench") -> AsyncIterator[list[Streams]]:
+async def open_streams(target: Process, count: int, chunks: int, **fields: Any) -> AsyncIterator[list[Streams]]:
     """Each has had its first chunk."""
     streams: list[Streams] = []
 
     async def one() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", target.port)
         streams.append((reader, writer))
-        writer.write(request(chat(model, stream=True, max_tokens=chunks)))
+        writer.write(request(chat(**fields, stream=True, max_tokens=chunks)))
         await reader.readuntil(b"data: ")
 
     try:
@@ -93,7 +95,7 @@ async def open_streams(target: Process, count: int, chunks: int, model: str = "b
             writer.close()
 
 
-async def chunk_cost(target: Process, seconds: float, count: int = 300, model: str = "bench") -> float:
+async def chunk_cost(target: Process, seconds: float, count: int = 300, **fields: Any) -> float:
     """CPU microseconds for each chunk, once the streams are open."""
     seen = 0
 
@@ -102,7 +104,7 @@ async def chunk_cost(target: Process, seconds: float, count: int = 300, model: s
         while data := await reader.read(65536):
             seen += data.count(b"data: ")
 
-    async with open_streams(target, count, 100_000, model) as streams:
+    async with open_streams(target, count, 100_000, **fields) as streams:
         readers = [asyncio.create_task(read(reader)) for reader, _ in streams]
         await asyncio.sleep(0.5)
         cpu, before = target.cpu_seconds(), seen
