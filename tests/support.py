@@ -52,11 +52,6 @@ def http_reply(body=b'{"choices":[]}', status=200, headers=b"content-type: appli
     return b"HTTP/1.1 %d X\r\n%bcontent-length: %d\r\n\r\n%b" % (status, headers, len(body), body)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 async def waiting(gateway):
     return (await gateway.status())["slots"]["waiting"]
 

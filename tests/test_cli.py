@@ -14,10 +14,11 @@ import jsonschema
 import psutil
 import pytest
 
+from benchmarks.processes import free_port
 from llmgate import Gateway, __version__
 from llmgate.cli import main
 from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, chat_body, loopback_client, rig, serve, until
-from tests.support import LLMGATE, SSE_HEAD, chunked, chunks_of, delta, free_port, raw_server, serving, text_of
+from tests.support import LLMGATE, SSE_HEAD, chunked, chunks_of, delta, raw_server, serving, text_of
 
 
 @pytest.fixture(autouse=True)

@@ -13,9 +13,9 @@ import pytest
 
 import llmgate
 import llmgate.protocol
-from benchmarks.processes import Process, running
+from benchmarks.processes import Process, free_port, running
 from llmgate.testing import DEFAULT_ANSWER, SimulatedServer, chat_body, serve, until
-from tests.support import HELLO, free_port, openai_client, serving
+from tests.support import HELLO, openai_client, serving
 
 ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv", "--quiet"]
@@ -26,7 +26,7 @@ def test_the_public_names():
         "Attempt Backend BackendError Call CallNext Caller Candidates Claim Client ConfigError Count Endpoint Failure "
         "Gateway GatewayError GatewayMiddleware Group Headers HintStore Hold Lease Limits MemoStore ModelRoute "
         "NoBackendError Pool Quota RateStore Record Reply Replying Seconds SlotStore Stage State Transport "
-        "UpstreamRequest UpstreamResponse Usage __version__ checked fan_out hookimpl read_json"
+        "UpstreamRequest UpstreamResponse Usage __version__ checked fan_out hookimpl printable read_json read_toml"
     )
 
 

@@ -334,6 +334,34 @@ async def test_code_in_the_process_submits_calls_as_a_caller():
     assert [(r.caller, r.status) for r in test.records] == [("job", 200), ("job", 403), ("anonymous", 499)]
 
 
+async def test_a_drain_takes_no_more_background_work():
+    hold = asyncio.Event()
+
+    async def work(gateway):
+        async with gateway.submit("/v1/chat/completions", chat_body(), claim=Claim(background=True)) as reply:
+            return reply.status
+
+    async with rig(SimulatedServer(answer=Answer(hold=hold))) as test:
+        running = asyncio.create_task(work(test.gateway))
+        await until(lambda: test.servers[0].active)
+        draining = asyncio.create_task(test.gateway.drain(60))
+        with pytest.raises(GatewayError, match="shutting down"):
+            await asyncio.create_task(work(test.gateway))
+        hold.set()
+        await draining
+        assert (await running, await work(test.gateway)) == (200, 200)
+
+
+async def test_backends_must_be_a_list_of_them():
+    class Careless:
+        @hookimpl
+        def backends(self):
+            return ["http://localhost:8080"]
+
+    with pytest.raises(ConfigError, match="backends must return a list of Backend"):
+        await Gateway(plugins=[Careless()]).foresee()
+
+
 async def test_a_waiting_call_takes_a_backend_that_a_plugin_adds():
     hold = asyncio.Event()
     async with rig(SimulatedServer(slots=1, answer=Answer(hold=hold))) as test:

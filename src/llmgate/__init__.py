@@ -6,7 +6,8 @@ from llmgate.caller import Caller
 from llmgate.candidates import Candidates
 from llmgate.claim import Claim, Group, Lease
 from llmgate.concurrency import fan_out
-from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError
+from llmgate.config import read_toml
+from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, printable
 from llmgate.gateway import Gateway
 from llmgate.headers import Headers
 from llmgate.hookspecs import Stage, hookimpl
@@ -67,5 +68,7 @@ __all__ = [
     "checked",
     "fan_out",
     "hookimpl",
+    "printable",
     "read_json",
+    "read_toml",
 ]

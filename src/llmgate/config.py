@@ -18,8 +18,8 @@ from llmgate.settings import Settings
 _VARIABLE = re.compile(r"\$(\$?)\{(?:([A-Za-z_]\w*)(?::-([^}]*))?\})?")
 
 
-def read_config(path: Path) -> dict[str, Any]:
-    """The file's keys, with variables filled in. Errors leave the file's name to the caller."""
+def read_toml(path: Path) -> dict[str, Any]:
+    """A file's keys, with variables filled in. A `ConfigError` leaves the file's name to the caller."""
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -34,6 +34,11 @@ def read_config(path: Path) -> dict[str, Any]:
         document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(f"not valid TOML: {error}.{_toml_hint(text, str(error))}") from None
+    return {key: _filled(value, key) for key, value in document.items()}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    document = read_toml(path)
     known = ["backends", "plugins", *parameters(Settings)]
     for key in document:
         if key not in known:
@@ -41,7 +46,7 @@ def read_config(path: Path) -> dict[str, Any]:
     for key in ("backends", "plugins"):
         if not isinstance(document.get(key, []), list):
             raise ConfigError(f"{key}: expected a list. Write [[{key}]], with two brackets, above each.")
-    return {key: _filled(value, key) for key, value in document.items()}
+    return document
 
 
 def make_settings(options: Mapping[str, Any]) -> Settings:

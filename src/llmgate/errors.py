@@ -96,3 +96,8 @@ def suggest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0.5)
     by_case = {name.lower(): name for name in known}
     near = get_close_matches(word[:200].lower(), by_case, n=most, cutoff=cutoff)
     return f" Did you mean {' or '.join(repr(by_case[name]) for name in near)}?" if near else ""
+
+
+def printable(text: str) -> str:
+    """Another party's words, escaped so that they cannot start a line of a log or steer a terminal."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

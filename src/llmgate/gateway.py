@@ -65,6 +65,7 @@ class Gateway:
         self._retiring: set[Assembly] = set()
         self._keeper: asyncio.Task[None] | None = None
         self._warned = False
+        self._drains = 0
         self._ids = random.Random()
 
     @classmethod
@@ -131,6 +132,8 @@ class Gateway:
     ) -> AsyncIterator[Reply]:
         """Makes a call from this process, through the whole chain but `authenticate`. Raises `GatewayError`."""
         await self.start()
+        if self._drains and claim is not None and claim.background:
+            raise _shutting_down()
         call = local.new_call(self, self._assembly, path, caller, headers, claim)
         async with local.submit(self._assembly, self._lifecycle, call, body) as reply:
             yield reply
@@ -175,6 +178,14 @@ class Gateway:
         found = {name: [_RAISED] if isinstance(said, Exception) else said for name, said in found.items()}
         return [f"{plugin}: {warning}" for plugin, warnings in found.items() for warning in warnings or ()]
 
+    async def foresee(self) -> None:
+        """Adds the backends that plugins would add at the start. Only for a gateway that will never be started."""
+        for plugin, backends in (await self._assembly.chain.collect("backends")).items():
+            if not isinstance(backends, Sequence) or not all(isinstance(backend, Backend) for backend in backends):
+                raise ConfigError(f"plugin {plugin!r}: backends must return a list of Backend.")
+            for backend in backends:
+                self.pool.add(backend, backend.state)
+
     # Starting, reloading and stopping.
 
     @contextlib.asynccontextmanager
@@ -195,13 +206,19 @@ class Gateway:
         await asyncio.shield(self._ready)
 
     async def drain(self, timeout: float) -> None:
-        """Waits for running calls, and ends with a 503 those that are not done in time."""
+        """Waits for running calls, and ends with a 503 those that are not done in time.
+
+        Meanwhile `submit` takes no background work, or a batch job would keep it waiting to the end.
+        """
+        self._drains += 1
         try:
             async with asyncio.timeout(timeout):
                 while busy := [assembly for assembly in (self._assembly, *self._retiring) if assembly.calls]:
                     await busy[0].idle()
         except TimeoutError:
-            self._front.board.interrupt_all(GatewayError(503, "The gateway is shutting down.", code="shutting_down"))
+            self._front.board.interrupt_all(_shutting_down())
+        finally:
+            self._drains -= 1
 
     async def stop(self) -> None:
         if self._keeper is not None:
@@ -280,6 +297,10 @@ class Gateway:
         finally:
             await self.stop()
         await send({"type": "lifespan.shutdown.complete"})
+
+
+def _shutting_down() -> GatewayError:
+    return GatewayError(503, "The gateway is shutting down.", code="shutting_down")
 
 
 @contextlib.contextmanager

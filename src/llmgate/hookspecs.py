@@ -92,3 +92,7 @@ class Hooks(Protocol):
     @hookspec
     def check(self, gateway: Gateway) -> Sequence[str]:
         """Returns warnings about the configuration, without contacting anything."""
+
+    @hookspec
+    def backends(self) -> Sequence[Backend]:
+        """Returns those that its `lifespan` will add, for commands that start nothing."""

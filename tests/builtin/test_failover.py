@@ -7,9 +7,10 @@ import socket
 import openai
 import pytest
 
+from benchmarks.processes import free_port
 from llmgate import Failure, State, hookimpl
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, rig, serve, until
-from tests.support import HELLO, chunks_of, free_port, fronting, http_reply, off, raw_server, text_of
+from tests.support import HELLO, chunks_of, fronting, http_reply, off, raw_server, text_of
 
 NO_PAUSE = {"use": "failover", "pause": 0}
 

@@ -2,9 +2,10 @@ import asyncio
 
 import pytest
 
+from benchmarks.processes import free_port
 from llmgate import State
 from llmgate.testing import Answer, SimulatedServer, rig, serve, until
-from tests.support import free_port, fronting, http_reply, raw_server
+from tests.support import fronting, http_reply, raw_server
 
 QUICK = {"use": "health", "interval": 0.02, "retry_interval": 0.02, "discover_interval": 0.05, "timeout": 0.2}
 

@@ -10,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.processes import free_port
 from llmgate import Gateway
 from llmgate.cli import main
 from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, rig, serve, until
-from tests.support import LLMGATE, free_port
+from tests.support import LLMGATE
 
 from .jobs import auth, batching, echo, jsonl, numbered, request, start
 from .scripted import KEY, Scripted

@@ -4,7 +4,7 @@ import logging
 import pytest
 from llmgate_batch import Deferred, Progress, Result
 
-from llmgate import ConfigError, Gateway
+from llmgate import ConfigError, Gateway, cli
 from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, chat_body, check_plugin, rig, serve, until
 from tests.support import HELLO, hang_up, openai_client, queue_reaches, read_until
 
@@ -308,3 +308,16 @@ async def test_two_backends_cannot_share_a_name_and_construction_touches_nothing
     with pytest.raises(ConfigError, match="Set `backend`"):
         await gateway.start()
     await gateway.stop()
+
+
+def test_check_and_explain_see_its_backend(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "llmgate.toml").write_text(
+        """plugins = [
+            { use = "prefix", rules = [{ match = "batch/", tags = { tier = "batch" } }] },
+            { use = "deferred", url = "https://provider.test/v1", models = ["big"] },
+        ]"""
+    )
+    assert (cli.main(["check"]), cli.main(["explain", "--model", "batch/big"])) == (0, 0)
+    said = " ".join(capsys.readouterr().out.split())
+    assert ("Warning" in said, "likely deferred" in said) == (False, True)

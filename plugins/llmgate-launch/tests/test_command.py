@@ -1,3 +1,4 @@
+import json
 import sys
 
 import pytest
@@ -39,3 +40,14 @@ def test_a_mistake_is_one_line(model, capsys, arguments, cause):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert "hunter22" not in line
+
+
+def test_check_and_explain_see_the_servers_and_start_none(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    command = json.dumps([sys.executable, "-c", "open('started', 'w')", "{port}"])
+    servers = f'[{{ name = "gpu", models = ["smol"], command = {command} }}]'
+    (tmp_path / "llmgate.toml").write_text(f'[[plugins]]\nuse = "launch"\nservers = {servers}')
+    assert (cli.main(["check"]), cli.main(["explain", "--model", "smol"])) == (0, 0)
+    said = " ".join(capsys.readouterr().out.split())
+    assert ("gpu not running models: smol" in said, "likely gpu" in said) == (True, True)
+    assert not (tmp_path / "started").exists()

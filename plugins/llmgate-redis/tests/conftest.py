@@ -8,9 +8,9 @@ import time
 import pytest
 import redis
 
+from benchmarks.processes import free_port
 from llmgate import Gateway
 from llmgate.testing import Recorder, Rig, SimulatedServer, loopback_client, serve, until
-from tests.support import free_port
 
 PATIENT = 20  # Seconds. A loaded machine must not look like an outage.
 

@@ -9,9 +9,10 @@ from pathlib import Path
 import pytest
 from llmgate_redis import Redis
 
+from benchmarks.processes import free_port
 from llmgate import ConfigError, Gateway
 from llmgate.testing import Answer, check_plugin, until
-from tests.support import free_port, queue_reaches
+from tests.support import queue_reaches
 
 PASSWORD = "hunter2-hunter2"
 

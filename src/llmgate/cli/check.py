@@ -21,8 +21,7 @@ def _run(options: Namespace) -> int:
 
 
 async def _check(gateway: Gateway, probe: bool) -> int:
-    if probe:
-        await gateway.start()
+    await (gateway.start() if probe else gateway.foresee())
     try:
         print(*describe(gateway, probed=probe), sep="\n")
         for warning in await gateway.check():

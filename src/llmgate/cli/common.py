@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from llmgate import Backend, ConfigError, Gateway, State
+from llmgate import Backend, ConfigError, Gateway, State, printable
 
 Run = Callable[[Namespace], int | None]
 DEFAULT_CONFIG = Path("llmgate.toml")
@@ -55,11 +55,6 @@ def describe(gateway: Gateway, *, probed: bool) -> Iterator[str]:
             yield f"  {hook:12}  {' > '.join(names)}"
         elif hook == "authenticate":
             yield f"  {hook:12}  none: callers are anonymous"
-
-
-def printable(text: str) -> str:
-    """A name that a backend or a caller chose cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def _facts(backend: Backend, probed: bool) -> Iterator[str]:

@@ -6,8 +6,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from llmgate import Call, Caller, ConfigError, Gateway, GatewayError, hookimpl
-from llmgate.cli.common import Run, add_source, load_gateway, printable
+from llmgate import Call, Caller, ConfigError, Gateway, GatewayError, hookimpl, printable
+from llmgate.cli.common import Run, add_source, load_gateway
 from llmgate.errors import suggest
 
 
@@ -51,9 +51,8 @@ def _run(options: Namespace) -> int:
 
 async def _explain(gateway: Gateway, options: Namespace) -> int:
     headers = {name.strip(): value for name, _, value in (header.partition(":") for header in options.header)}
-    if options.probe:
-        await gateway.start()
-    elif unknown := [backend.name for backend in gateway.pool if not backend.known]:
+    await (gateway.start() if options.probe else gateway.foresee())
+    if not options.probe and (unknown := [backend.name for backend in gateway.pool if not backend.known]):
         print(printable(f"Assuming that {', '.join(unknown)} can serve it. --probe asks.\n"))
     try:
         steps = await gateway.explain(

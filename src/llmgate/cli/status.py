@@ -7,9 +7,9 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from llmgate import ConfigError
+from llmgate import ConfigError, printable
 from llmgate.address import Address
-from llmgate.cli.common import Run, printable
+from llmgate.cli.common import Run
 
 KEY_VARIABLE = "LLMGATE_KEY"
 _MOST_CALLS = 10

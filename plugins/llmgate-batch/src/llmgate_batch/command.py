@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from llmgate import ConfigError, Limits
+from llmgate import ConfigError, Limits, printable
 from llmgate_batch.batches.jsonl import BadLineError, endpoint_of, numbered_lines, parse
 from llmgate_batch.batches.objects import ENDINGS, ENDPOINTS
 from llmgate_batch.client import KEY_VARIABLE, Client, UnavailableError
@@ -138,7 +138,7 @@ def _follow(client: Client, job: Batch) -> Batch:
         while True:
             bar.total = job["request_counts"]["total"] or None
             bar.update(_done(job) - bar.n)
-            bar.set_postfix_str(_printable(f"{state}, {job['request_counts']['failed']} failed"))
+            bar.set_postfix_str(printable(f"{state}, {job['request_counts']['failed']} failed"))
             if job["status"] in ENDINGS:
                 return job
             if bar.disable and state != told:  # There is no terminal, so a log gets each change.
@@ -157,9 +157,4 @@ def _done(job: Batch) -> int:
 
 
 def _say(text: str) -> None:
-    print(_printable(text), file=sys.stderr)
-
-
-def _printable(text: str) -> str:
-    """What a file or a server said cannot steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    print(printable(text), file=sys.stderr)

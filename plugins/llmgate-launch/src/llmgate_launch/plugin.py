@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Reply, Replying, checked, hookimpl
+from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Reply, Replying, State, checked, hookimpl
 from llmgate_launch.fleet import Fleet
 from llmgate_launch.options import Server
 from llmgate_launch.recipe import recipes_for
@@ -35,6 +35,13 @@ class Launch:
         finally:
             self._fleet = None
             await fleet.leave(self)
+
+    @hookimpl
+    def backends(self) -> list[Backend]:
+        backends = [recipe.backend("not-running") for recipe in self._recipes]
+        for backend in backends:
+            backend.state = State.COLD
+        return backends
 
     @hookimpl
     def rewrite(self, call: Call) -> Call:

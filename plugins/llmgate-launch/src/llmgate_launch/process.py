@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from llmgate import printable
 from llmgate_launch import environment
 from llmgate_launch.recipe import Recipe
 
@@ -76,7 +77,7 @@ class Process:
     def _fit_to_show(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")
-        return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text.expandtabs()[:_KEPT_COLUMNS])
+        return printable(text.expandtabs()[:_KEPT_COLUMNS])
 
 
 def _apart(locks: Sequence[int]) -> dict[str, Any]:

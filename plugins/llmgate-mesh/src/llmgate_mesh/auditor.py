@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from llmgate import ConfigError
-from llmgate_mesh.client import Client, PeerError, printable
+from llmgate_mesh.client import Client, PeerError, excerpt
 from llmgate_mesh.gateway.audit import Sample, Verdict
 from llmgate_mesh.network import ANYWHERE
 
@@ -26,18 +26,18 @@ async def audit(path: Path, gateway: str, key: str, last: int | None) -> int:
             try:
                 sample = msgspec.json.decode(line, type=Sample)
             except ValueError as error:  # A crash may have cut one line short.
-                print(f"skipped   line {number}: {printable(str(error))}")
+                print(f"skipped   line {number}: {excerpt(str(error))}")
                 outcomes["skipped"] += 1
                 continue
             try:
                 verdict = (await client.ask("POST", f"{gateway}/admin/mesh/audit", line)).read(Verdict)
             except PeerError as error:
                 raise ConfigError(f"asking the gateway failed: {error}.") from None
-            print(printable(f"{verdict.outcome:8}  {sample.id} on {sample.backend}, {verdict.detail}"))
+            print(excerpt(f"{verdict.outcome:8}  {sample.id} on {sample.backend}, {verdict.detail}"))
             for tally in (outcomes, *(by_node[node] for node in sample.nodes)):
                 tally[verdict.outcome] += 1
     for node, tally in sorted(by_node.items(), key=lambda item: (-item[1]["differed"], item[1]["agreed"], item[0])):
-        print(f"Node {printable(node)}: {_summary(tally)}")
+        print(f"Node {excerpt(node)}: {_summary(tally)}")
     print(f"In all: {_summary(outcomes)}")
     return int(bool(outcomes["differed"] or (outcomes["skipped"] and not outcomes["agreed"])))
 

@@ -11,7 +11,7 @@ import anyio
 import httpx
 import msgspec
 
-from llmgate import ConfigError
+from llmgate import ConfigError, printable
 from llmgate_mesh.network import GuardedTransport, Networks, OutsideNetworksError
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ class Answer:
         try:
             return msgspec.json.decode(self.body.removeprefix(b"\xef\xbb\xbf"), type=shape)
         except (ValueError, RecursionError) as error:
-            raise PeerError(f"its answer is malformed: {printable(str(error))}") from None
+            raise PeerError(f"its answer is malformed: {excerpt(str(error))}") from None
 
 
 class Client:
@@ -86,7 +86,7 @@ class Client:
             message = str(msgspec.json.decode(body)["error"]["message"])
         except (ValueError, LookupError, TypeError, RecursionError):
             return ""
-        return f" ({printable(message.replace(self._key, '[hidden]') if self._key else message).rstrip('.')})"
+        return f" ({excerpt(message.replace(self._key, '[hidden]') if self._key else message).rstrip('.')})"
 
 
 async def _read(response: httpx.Response, limit: int) -> bytes:
@@ -102,9 +102,9 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
     return bytes(content)
 
 
-def printable(text: str) -> str:
+def excerpt(text: str) -> str:
     """Another party's words, made fit for one line of a log or a terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text[:300])
+    return printable(text[:300])
 
 
 def secret(text: str, where: str) -> str:

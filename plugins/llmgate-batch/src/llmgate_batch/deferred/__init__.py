@@ -102,6 +102,10 @@ class Deferred:
                 yield
 
     @hookimpl
+    def backends(self) -> list[Backend]:
+        return [self._backend]
+
+    @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
         if not (self._is_asked_for(call) and self._backend.serves(call.model)):
             return call_next(call)

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import json
-import os
-import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
 
-from llmgate import ConfigError, Seconds
+from llmgate import ConfigError, Seconds, read_toml
 from llmgate_mesh.client import secret
 from llmgate_mesh.topology import NodeId, Score, Wallet, origin
 
@@ -60,29 +56,6 @@ class TrackerConfig(Struct, forbid_unknown_fields=True):
     @classmethod
     def read(cls, path: Path) -> TrackerConfig:
         try:
-            raw = path.read_bytes()
-            text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
-            return msgspec.convert(_filled(tomllib.loads(text)), cls, strict=False)
-        except OSError as error:
-            raise ConfigError(f"{path}: cannot be read: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise ConfigError(f"{path}: it is not UTF-8. Save the file as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise ConfigError(f"{path}: not valid TOML: {error}.") from None
+            return msgspec.convert(read_toml(path), cls, strict=False)
         except (ConfigError, ValueError) as error:
             raise ConfigError(f"{path}: {str(error).replace('`$.', '`').rstrip('.')}.") from None
-
-
-def _filled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _filled(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_filled(item) for item in value]
-    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", _variable, value) if isinstance(value, str) else value
-
-
-def _variable(found: re.Match[str]) -> str:
-    name, default = found.groups()
-    if name not in os.environ and default is None:
-        raise ConfigError(f"the environment variable {name} is not set.")
-    return os.environ.get(name) or default or ""
