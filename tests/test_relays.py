@@ -13,6 +13,7 @@ import openai
 import pytest
 import trustme
 
+from benchmarks.processes import free_port
 from llmgate import Backend, Failure, State
 from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, rig, serve, until
 from tests.support import (
@@ -21,7 +22,6 @@ from tests.support import (
     chunked,
     chunks_of,
     delta,
-    free_port,
     fronting,
     hang_up,
     http_reply,

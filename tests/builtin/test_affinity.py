@@ -141,11 +141,20 @@ async def test_its_memory_is_bounded():
     assert 0 < len(hints) < 220
 
 
-@pytest.mark.parametrize("messages", [None, [], "text", [1, None, []], {"a": 1}])
-async def test_an_odd_prompt_is_left_for_the_backend_to_judge(messages):
+@pytest.mark.parametrize("messages", [None, [], "text", [1, None, []], {"a": 1}, [{}]])
+async def test_an_odd_prompt_is_left_for_the_backend_to_judge(messages, caplog):
     async with rig(SimulatedServer(), SimulatedServer()) as test:
         body = json.dumps({"model": "sim", "input": messages, "prompt_cache_key": messages})
         assert [(await test.client.post("/v1/responses", content=body)).status_code for _ in range(3)] == [200] * 3
+    assert "Traceback" not in caplog.text
+
+
+async def test_a_cache_marker_on_the_newest_message_is_no_part_of_the_prompt():
+    async with rig(SimulatedServer(), SimulatedServer()) as test:
+        for count in (1, 2):
+            *earlier, newest = turns(0, count)
+            await where(test, {"messages": [*earlier, newest | {"cache_control": {"type": "ephemeral"}}]})
+        assert test.records[-1].attempts[0].reason == "holds the conversation"
 
 
 async def test_a_long_conversation_is_found_from_its_end_and_after_an_edit_in_its_middle():

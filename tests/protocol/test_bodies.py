@@ -78,11 +78,18 @@ def test_a_list_of_objects_gives_each_values_own_bytes(size):
     assert [body.objects(name) for name in "def"] == [None] * 3
 
 
-def test_a_body_of_tiny_messages_keeps_little_more_than_its_bytes():
-    raw = b'{"messages":[%b]}' % b",".join([b'{"a":1}'] * 100_000)
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_a_repeated_field_hides_no_nesting(padding):
+    with pytest.raises(GatewayError, match="nests deeper"):
+        JsonBody.parse(b'{"x":[[[[]]]],"x":1,"pad":"%b"}' % (b" " * padding), 4)
+
+
+@pytest.mark.parametrize("messages", [[{"a": 1}] * 100_000, [{"content": "x" * 380}] * 2000, [{"k" * 500_000: 1}]])
+def test_a_body_keeps_little_more_than_its_bytes(messages):
+    raw = json.dumps({"messages": messages}).encode()
     tracemalloc.start()
     body = JsonBody.parse(raw, 200)
-    assert len(body.objects("messages")) == 100_000
+    assert len(body.objects("messages")) == len(messages)
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < len(raw) / 10

@@ -38,7 +38,7 @@ class _Batching:
         outbox, transport = self._outbox, self._transport
         if not outbox:
             asyncio.get_running_loop().call_soon(_empty, outbox)
-        outbox[transport] = data = outbox[transport] + data if transport in outbox else data
+        outbox[transport] = data = outbox.get(transport, b"") + data
         if len(data) > _MOST_HELD:  # The transport must see it, to ask for a pause.
             self._flush()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -112,8 +113,9 @@ class JsonBody(Body):
     def _outline(self) -> bytes:
         """JSON as deep as the body, without most of its text. What this reads, `objects` need not read again."""
         parts: list[Any] = []
-        for name, value in (self._fields or {}).items():
-            if len(value) > jsontext.SMALL and (objects := self.objects(name)):
+        fields = self._fields or {}
+        for key, value in (self._members or {}).items():
+            if len(value) > jsontext.SMALL and value is fields[str(key)] and (objects := self.objects(str(key))):
                 values = [value for found in objects for value in found.values() if memoryview(value)[0] != _QUOTE]
                 parts.append(b"[[%b]]" % b",".join(values))
             elif memoryview(value)[0] != _QUOTE:
@@ -144,7 +146,7 @@ class JsonBody(Body):
         if name in self._objects or (value := (self._fields or self._index()).get(name)) is None:
             return self._objects.get(name)
         found = jsontext.objects(value)
-        if found and len(value) > jsontext.SMALL and _footprint(found) <= len(value):
+        if found and len(value) > jsontext.SMALL and _footprint(found) <= len(value) // 4:
             self._objects[name] = found
         return found
 
@@ -169,7 +171,8 @@ def refuse_ambiguous(names: list[str]) -> None:
 
 def _footprint(objects: list[dict[str, Raw]]) -> int:
     """About how many bytes they take in memory. A queued call must hold little more than the queue counts."""
-    return 128 * (len(objects) + sum(map(len, objects)))
+    names = list(chain.from_iterable(objects))
+    return 128 * (len(objects) + len(names)) + 4 * sum(map(len, names))
 
 
 def _as_utf8(raw: bytes, charset: str) -> bytes:

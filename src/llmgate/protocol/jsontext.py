@@ -129,9 +129,9 @@ def loads(raw: bytes) -> Any:
 
 def deeper_than(raw: bytes, limit: int) -> bool:
     """Whether valid JSON nests deeper than `limit`, by the cheapest test that is sure for its size."""
-    if len(raw) <= SMALL and raw.count(b"[") + raw.count(b"{") <= limit:
-        return False
-    if len(raw) <= _LARGE or _few_values(raw):  # Decoding is quickest.
+    if len(raw) <= SMALL:
+        return raw.count(b"[") + raw.count(b"{") > limit and _scan_deeper_than(raw, limit)
+    if len(raw) <= _LARGE or _few_values(raw):  # Decoding is quickest, though it sees only a repeated key's last value.
         try:
             level = [msgspec.json.decode(raw)]
         except ValueError:

@@ -13,6 +13,7 @@ from llmgate.relay import failures
 
 IDLE_SECONDS = 4.0  # llama.cpp, vLLM and SGLang close an idle connection after 5.
 _HIGH_WATER = 128 * 1024
+_MOST_CHUNKS = 256
 _MOST_HEADER_BYTES = 256 * 1024
 
 
@@ -26,9 +27,9 @@ class Connection(asyncio.Protocol):
         self._idle = idle
         self._all_open = all_open
         self._loop = asyncio.get_running_loop()
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._chunks: list[bytes] = []
-        self._buffered = 0
+        self.on_body = self._chunks.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._paused = False
         self._in_use = True
         self._complete = False
@@ -63,7 +64,8 @@ class Connection(asyncio.Protocol):
             if self._complete:
                 return b""
             await self._wait(timeout)
-        data, self._chunks, self._buffered = b"".join(self._chunks), [], 0
+        data = b"".join(self._chunks)
+        self._chunks.clear()
         if self._paused:
             self._paused = False
             if self._error is None:
@@ -160,6 +162,16 @@ class Connection(asyncio.Protocol):
             self._fail(BackendError(Failure.SERVER, "its headers are too large"))
         if (waiter := self._waiter) is not None and not waiter.done():
             waiter.set_result(None)
+        elif self._chunks:
+            self._hold_back()
+
+    def _hold_back(self) -> None:
+        """Nobody is waiting for what has come."""
+        if not self._in_use:
+            self.close()
+        elif not self._error and (len(self._chunks) > _MOST_CHUNKS or sum(map(len, self._chunks)) > _HIGH_WATER):
+            self._paused = True
+            self._transport.pause_reading()
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -176,17 +188,6 @@ class Connection(asyncio.Protocol):
         else:
             self.status = status
             self._reusable = self._parser.should_keep_alive()
-
-    def on_body(self, body: bytes) -> None:
-        if not self._in_use:
-            self._reusable = False
-            self.close()
-            return
-        self._chunks.append(body)
-        self._buffered += len(body)
-        if self._buffered > _HIGH_WATER and not self._paused:
-            self._paused = True
-            self._transport.pause_reading()
 
     def on_message_complete(self) -> None:
         if self.status:

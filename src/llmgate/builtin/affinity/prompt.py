@@ -46,7 +46,9 @@ def fingerprint(call: Call) -> Prompt:
         for message in (messages or ())[:_MOST_MESSAGES]:
             if opening == len(pieces) and message.get("role") in _SYSTEM_ROLES:
                 opening += 1
-            pieces.append(b"".join(message.values()))
+            if "cache_control" in message:
+                message = {key: value for key, value in message.items() if key != "cache_control"}
+            pieces.append(b"".join(message.values()) or b"{}")
     pieces += body.views(_TEXT)
     if call.route.dialect is ANTHROPIC:
         pieces = [_CACHE_CONTROL.sub(b"", piece) for piece in pieces]
