@@ -1,6 +1,7 @@
 """Redis goes away, and comes back."""
 
 import asyncio
+import time
 
 import pytest
 
@@ -228,3 +229,39 @@ async def test_only_a_standing_memo_fails_while_redis_is_away(fleet, store):
     store.start()
     await connected([worker])
     assert await (await fleet.worker()).gateway.stores.memos.get("follow-up") == b"a"
+
+
+DAILY = Quota("tokens", 100_000, 86400)
+
+
+async def counted(worker):
+    hold = Hold({DAILY: 0})
+    assert await worker.gateway.stores.rates.reserve(hold)
+    return hold.counts[DAILY][0]
+
+
+async def test_a_first_reservation_whose_answer_was_lost_counts_once(fleet, store, proxy):
+    worker = await fleet.worker(url=proxy.url)
+    proxy.passing.clear()
+    reserving = asyncio.create_task(worker.gateway.stores.rates.reserve(Hold({DAILY: 40_000})))
+    await until(lambda: store.client.keys("*quota*"))
+    proxy.cut()
+    proxy.refusing = False
+    proxy.passing.set()
+    assert (await reserving, await counted(worker)) == (True, 40_000)
+
+
+async def test_reservations_from_an_outage_are_refunded_after_it(fleet, store):
+    workers = await fleet.workers(2, **QUICK)
+    store.kill()
+    await connected(workers, False)
+    holds = [Hold({DAILY: 30_000}) for _ in workers]
+    for worker, hold in zip(workers, holds, strict=True):
+        assert await worker.gateway.stores.rates.reserve(hold)
+        await until(lambda hold=hold: time.time() > hold.counts[DAILY][1] - 86400 + 0.05)  # So that windows differ.
+    store.start()
+    await connected(workers)
+    for worker, hold in zip(workers, holds, strict=True):
+        await counted(worker)
+        worker.gateway.stores.rates.settle(hold, {DAILY: 10})
+    await until(lambda: [store.client.hget(key, "count") for key in store.client.keys("*quota*")] == ["20"])

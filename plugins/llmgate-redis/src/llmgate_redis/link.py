@@ -226,7 +226,8 @@ class Link:
     def _report_outage(self, problem: str) -> None:
         if self._joined_session and not self.away:
             self.outages += 1
-            meanwhile = "New calls are refused" if self.refuses else f"This worker takes 1/{self.workers} of each limit"
+            share = f"This worker takes 1/{self.workers} of each limit"
+            meanwhile = "Calls that count against a limit are refused" if self.refuses else share
             logger.error(
                 "Redis at %s is away: %s. %s until it is back.", self.options.server.address, problem, meanwhile
             )

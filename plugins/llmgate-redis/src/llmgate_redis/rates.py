@@ -64,6 +64,10 @@ class RedisRates:
         if everything or len(self._windows) > self._sweep_at:
             self._sweep()
         if everything:
+            # Redis may have counted a reservation whose answer was lost, and is about to be asked for it again.
+            unanswered = [hold for hold, windows in self._holds.items() if windows is None]
+            for quota in [quota for hold in unanswered for quota in hold.amounts if quota.seconds]:
+                self._windows[_name(quota)] = self._window(quota)
             self._changed = set(self._windows)
         for _ in range(min(len(self._changed), _MOST_WINDOWS_IN_A_BATCH)):
             if window := self._windows.get(name := self._changed.pop()):
@@ -108,6 +112,8 @@ class RedisRates:
 
     def _heard(self, quota: Quota, theirs: _Window) -> _Window:
         ours = self._windows.get(_name(quota))
+        if ours is not None and theirs.own and ours.ends > self._link.now():
+            ours.ends = theirs.ends  # One that we opened in an outage has been merged with another worker's.
         if ours is None or ours.ends != theirs.ends:
             ours = self._windows[_name(quota)] = theirs
         ours.count = theirs.count  # Our own part may have been settled since Redis answered.
