@@ -42,7 +42,8 @@ def max_tokens(route: ModelRoute, body: Body) -> int | None:
         stated = [_table(body, holder).get(name)]
     else:
         stated = [value for name in _FIELDS.get(route.name, ()) if (value := body.get(name)) is not None]
-    return max(stated) if stated and all(map(_is_limit, stated)) else None
+    limits = [_limit(value) for value in stated]
+    return max(limits) if limits and all(limits) else None
 
 
 def capped(route: ModelRoute, body: Body, most: int, kind: Kind | None) -> dict[str, Any]:
@@ -50,13 +51,13 @@ def capped(route: ModelRoute, body: Body, most: int, kind: Kind | None) -> dict[
     if route.path in _NESTED:
         holder, name = _NESTED[route.path]
         table = _table(body, holder)
-        return {} if _within(table.get(name), most) else {holder: table | {name: most}}
+        return {} if _within(table.get(name), most) else {holder: table | {name: _lowered(table.get(name), most)}}
     names = _FIELDS[route.name] if generates(route) else ()
     stated = {name: value for name in names if (value := body.get(name)) is not None}
     # OpenAI refuses `max_tokens` beside `max_completion_tokens`, and Ollama reads only the first.
     if names and names[0] not in stated and not ("max_completion_tokens" in stated and kind in (None, "openai")):
-        return dict.fromkeys([names[0], *stated], min([most, *filter(_is_limit, stated.values())]))
-    return {name: most for name, value in stated.items() if not _within(value, most)}
+        return dict.fromkeys([names[0], *stated], min([most, *filter(None, map(_limit, stated.values()))]))
+    return {name: _lowered(value, most) for name, value in stated.items() if not _within(value, most)}
 
 
 def _table(body: Body, name: str) -> dict[str, Any]:
@@ -64,9 +65,17 @@ def _table(body: Body, name: str) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _is_limit(value: object) -> bool:
-    return type(value) is int and value > 0
+def _limit(value: object) -> int:
+    """0 if it is none. Some clients send 5.0 or "5", and some servers take those."""
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 19:
+        return int(value)
+    return int(value) if isinstance(value, int | float) and not isinstance(value, bool) and value >= 1 else 0
 
 
-def _within(value: Any, most: int) -> bool:
-    return _is_limit(value) and bool(value <= most)
+def _within(value: object, most: int) -> bool:
+    """Only an integer is sure to be obeyed."""
+    return type(value) is int and 0 < value <= most
+
+
+def _lowered(value: object, most: int) -> int:
+    return min(_limit(value) or most, most)

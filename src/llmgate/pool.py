@@ -140,6 +140,16 @@ class Pool:
                 found.setdefault(model, []).append(backend)
         return found
 
+    def names(self, model: str) -> list[str]:
+        """Every name of a model, such as Ollama's with and without `:latest`. One that the pool lists is first."""
+        names = []
+        for backend in self._members:
+            if backend.aliases and backend.serves(model):
+                theirs = backend.resident(model)
+                names += [model if model in backend.models else theirs, theirs]
+                names += [alias for alias, listed in backend.aliases.items() if listed == theirs]
+        return list(dict.fromkeys([*names, model]))
+
     def serving(self, model: str, route: ModelRoute) -> list[Backend]:
         """The live backends that have this model (or any, for "") on this route. Do not change the list."""
         key = (model, route.path)

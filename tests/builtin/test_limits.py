@@ -124,6 +124,9 @@ async def test_asking_for_usage_does_not_change_what_the_client_sees(options):
             {"max_tokens": 9, "n_predict": 50},
         ),
         ("vllm", "/v1/responses", {"max_output_tokens": "many"}, None, {"max_output_tokens": 50}),
+        ("vllm", "/v1/chat/completions", {"max_tokens": 5.0}, 5, {"max_tokens": 5}),
+        ("vllm", "/v1/chat/completions", {"max_tokens": "5"}, 5, {"max_tokens": 5}),
+        ("vllm", "/v1/chat/completions", {"max_tokens": "500"}, 500, {"max_tokens": 50}),
         ("ollama", "/api/chat", {"options": {"seed": 1}}, None, {"options": {"seed": 1, "num_predict": 50}}),
     ],
 )
@@ -152,6 +155,12 @@ async def test_a_models_cap_holds_under_its_other_name_and_under_none(kind, path
     plugin = limits(models={"big:latest": {"calls_per_minute": 1}})
     async with rig(SimulatedServer(["big:latest"], kind=kind), plugins=[plugin]) as test:
         assert [(await test.client.post(path, json=body)).status_code for _ in range(2)] == [200, 429]
+
+
+async def test_a_limit_on_a_models_short_name_holds_for_its_listed_one():
+    plugin = limits(models={"big": {"calls_per_minute": 1}})
+    async with rig(SimulatedServer(["big:latest"], kind="ollama"), plugins=[plugin]) as test:
+        assert await statuses(test, 2, model="big:latest") == [200, 429]
 
 
 async def test_a_fallbacks_tokens_are_charged_to_the_model_that_served():

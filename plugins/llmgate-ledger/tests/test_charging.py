@@ -5,7 +5,7 @@ import openai
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from llmgate import Caller
+from llmgate import Caller, cli
 from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, until
 
 FIVE = "one two three four five"
@@ -106,3 +106,19 @@ async def test_the_database_itself_refuses_to_change_an_entry(store):
     ):
         with pytest.raises(DBAPIError, match="append-only"):
             store.sql(statement)
+
+
+@pytest.mark.parametrize("priced", ["big", "big:latest"])
+async def test_a_price_holds_for_every_name_of_its_model(sqlite, priced):
+    prices = {"*": {"input": 0, "output": 1}, priced: {"input": 0, "output": 1_000_000}}
+    async with sqlite.gateway(SimulatedServer(["big:latest"], kind="ollama", answer=FIVE), prices=prices) as bank:
+        for model in ("big", "big:latest"):
+            await bank.chat(model=model)
+            assert (await bank.get("/v1/estimate_cost", model=model, tokens=5))["cost"] == "5.00"
+        assert await bank.usage("model", "calls", "cost") == [("big:latest", 2, "10.00")]
+
+
+def test_the_command_does_not_take_a_missing_file_for_an_empty_ledger(sqlite, capsys):
+    assert cli.main(["ledger", "verify", "--config", str(sqlite.config())]) == 1
+    assert "there is no ledger at" in capsys.readouterr().err
+    assert not (sqlite.folder / "ledger.db").exists()

@@ -5,14 +5,13 @@ from __future__ import annotations
 import json
 import math
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 
 from msgspec import Struct, structs
 
 from llmgate import (
-    Backend,
     BackendError,
     Call,
     CallNext,
@@ -20,6 +19,7 @@ from llmgate import (
     Gateway,
     GatewayError,
     Hold,
+    Pool,
     Quota,
     Reply,
     Replying,
@@ -160,20 +160,17 @@ def _merged(*layers: Mapping[None, Caps] | Mapping[str, Caps]) -> list[Cap]:
     return [Cap(option, pattern, limit) for (option, pattern), limit in limits.items()]
 
 
-def _covers(pattern: str, model: str, backends: Iterable[Backend]) -> bool:
-    """Whether the glob matches any name of a model, or with no model, any model that these backends have."""
-    names = {model} if model else set()
-    for backend in backends:
-        names.update([backend.aliases.get(model, model)] if model else backend.models)
-    return any(name == pattern or fnmatchcase(name, pattern) for name in names)
+def _covers(pattern: str, model: str, pool: Pool, backend: str | None = None) -> bool:
+    """Whether the glob matches any name of a model, or with no model, any that the backend (or the pool) has."""
+    models = [model] if model else [name for b in pool if backend in (None, b.name) for name in b.models]
+    return any(name == pattern or fnmatchcase(name, pattern) for model in models for name in pool.names(model))
 
 
 def _spent(call: Call, cap: Cap) -> int:
-    pool = call.gateway.pool
     return sum(
         attempt.usage.prompt_tokens + attempt.usage.completion_tokens
         for attempt in call.record.attempts
-        if cap.pattern is None or _covers(cap.pattern, attempt.model, filter(None, [pool.get(attempt.backend)]))
+        if cap.pattern is None or _covers(cap.pattern, attempt.model, call.gateway.pool, attempt.backend)
     )
 
 
@@ -186,9 +183,10 @@ def _refusal(hold: Hold, caps: Mapping[Quota, Cap]) -> GatewayError:
     cap, seconds = caps[quota], max(wait(quota), 0.001)
     scope = f" on {cap.pattern!r}" if cap.pattern else ""
     asked = f", and this call may need {hold.amounts[quota]}" if cap.unit == "tokens" else ""
+    other_way = ", or ask for fewer tokens" if asked and hold.counts[quota][0] < quota.limit else ""
     message = (
         f"This caller is at its limit of {cap.limit} {cap.option.replace('_', ' ')}{scope} ({cap.option}): "
-        f"{hold.counts[quota][0]} are in use{asked}. Try again in {math.ceil(seconds)} s."
+        f"{hold.counts[quota][0]} are in use{asked}. Try again in {math.ceil(seconds)} s{other_way}."
     )
     return GatewayError(429, message, code="rate_limit_exceeded", retry_after=seconds, headers=_headers(hold, caps))
 

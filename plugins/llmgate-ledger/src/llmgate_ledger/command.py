@@ -60,6 +60,8 @@ def _run(options: Namespace) -> int:
         with closing(ledger.books(gateway.directory)) as books:
             if books.spool.path.exists():
                 books.post()
+            elif options.action is not Actions.credit and (missing := ledger.missing_file(gateway.directory)):
+                raise UnavailableError(f"there is no ledger at {missing}. The gateway makes it when it first runs.")
             return options.action(Actions(options, gateway, ledger, books.database)) or 0
     except (GatewayError, reports.BadQuestionError) as error:
         raise ConfigError(str(error)) from None

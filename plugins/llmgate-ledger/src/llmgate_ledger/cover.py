@@ -32,9 +32,10 @@ class Cover:
 
     async def reserve(self) -> None:
         call = self._call
-        model = call.model or only_model(call.gateway.pool)
+        pool = call.gateway.pool
+        model = call.model or only_model(pool)
         # A model that no backend has is the core's to refuse, or to replace with a fallback.
-        if not model or self._tariff.rate(model) or any(backend.serves(model) for backend in call.gateway.pool):
+        if not model or self._tariff.rate(*pool.names(model)) or any(backend.serves(model) for backend in pool):
             await self._cap(model)
 
     @asynccontextmanager
@@ -66,7 +67,7 @@ class Cover:
         return grant.tokens
 
     def _need(self, model: str) -> Need:
-        call, rate = self._call, self._tariff.rate(model)
+        call, rate = self._call, self._tariff.rate(*self._call.gateway.pool.names(model))
         if not model:
             raise GatewayError(400, "Name a `model`, so that the call has a price.", code="no_price", param="model")
         if rate is None:

@@ -52,19 +52,20 @@ def entry_of(call: Call, outcome: str, tariff: Tariff) -> Entry:
         tariff.terms(caller),
         record.started,
         storable(record.path),
-        storable(record.model),
+        storable(call.gateway.pool.names(record.model)[0]),
         outcome,
         work,
     )
 
 
 def _work(call: Call, attempt: Attempt, tariff: Tariff, *, free: bool) -> Work:
-    model = attempt.model or only_model(backend for backend in call.gateway.pool if backend.name == attempt.backend)
+    pool = call.gateway.pool
+    model = pool.names(attempt.model or only_model(b for b in pool if b.name == attempt.backend))[0]
     prompt, estimated = attempt.usage.prompt_tokens, attempt.usage.estimated
     cached = min(attempt.usage.cached_tokens, prompt)
     # The estimate goes by the answer's size, and a vector or an image is not made of tokens.
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
-    rate = None if free or attempt.outcome == "failed" else tariff.rate(model)
+    rate = None if free or attempt.outcome == "failed" else tariff.rate(*pool.names(model))
     cost = rate.cost(Usage(prompt, output, cached)) if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.

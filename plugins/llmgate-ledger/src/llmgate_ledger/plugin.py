@@ -85,6 +85,10 @@ class Ledger:
         database = Database(self._location, directory, self.tariff.currency, self._timeout)
         return Books(database, Spool(directory / self._spool))
 
+    def missing_file(self, directory: Path) -> Path | None:
+        path = Path(self._location.url(directory).database or "")
+        return path if self._location.is_sqlite and not path.exists() else None
+
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
@@ -122,7 +126,7 @@ class Ledger:
         known = {caller.name for caller in await gateway.callers()}
         warnings = [f"no key is named {name!r}." for name in self.tariff.callers if known and name not in known]
         effect = "callers with a balance or a budget cannot use it" if self.tariff.limits_anyone else "it is free"
-        unpriced = [model for model in gateway.pool.models() if self.tariff.rate(model) is None]
+        unpriced = [model for model in gateway.pool.models() if self.tariff.rate(*gateway.pool.names(model)) is None]
         warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
         if self.tariff.limits_anyone and not gateway.providers("authenticate"):
             warnings.append("no plugin authenticates, so all callers share the account 'anonymous'.")

@@ -72,7 +72,7 @@ class Routes:
             raise GatewayError(403, message, code="model_not_allowed", param="model")
         # The caller's name for a model need not be the pool's, which is the one with the price.
         listed = {entry["id"]: entry["model"] for entry in await request.app.models(request.state.call)}
-        if (rate := self._tariff.rate(listed.get(model, model))) is None:
+        if (rate := self._tariff.rate(*request.app.pool.names(listed.get(model, model)))) is None:
             raise GatewayError(404, f"The model {model[:200]!r} has no price.", code="no_price", param="model")
         cost = money.show(rate.cost(Usage(input_tokens, tokens)))
         return JSONResponse({"model": model, "tokens": tokens, "cost": cost, "currency": self._tariff.currency})

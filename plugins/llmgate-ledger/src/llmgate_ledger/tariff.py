@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from itertools import chain
 
 from msgspec import Struct
 
@@ -63,11 +64,11 @@ class Tariff:
         self.callers = {name: _terms(own, self._usual, f"callers.{name}.") for name, own in callers.items()}
         self.limits_anyone = any(terms.limited for terms in (self._usual, *self.callers.values()))
 
-    def rate(self, model: str) -> Rate | None:
-        """The model's own, or else that of the first glob that fits."""
-        if model in self._rates:
-            return self._rates[model]
-        return next((rate for glob, rate in self._rates.items() if fnmatchcase(model, glob)), None)
+    def rate(self, *names: str) -> Rate | None:
+        """The model's own, under any of its names, or else that of the first glob that fits one."""
+        own = (self._rates[name] for name in names if name in self._rates)
+        fitting = (rate for glob, rate in self._rates.items() if any(fnmatchcase(name, glob) for name in names))
+        return next(chain(own, fitting), None)
 
     def terms(self, caller: str) -> Terms:
         return self.callers.get(caller, self._usual)
