@@ -1,4 +1,5 @@
 import inspect
+import logging
 import os
 
 import pytest
@@ -13,6 +14,13 @@ settings.load_profile("quick")
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def log_level_restored():
+    """A command that is run in this process sets it."""
+    yield
+    logging.getLogger("llmgate").setLevel(logging.NOTSET)
 
 
 @pytest.hookimpl(tryfirst=True)
