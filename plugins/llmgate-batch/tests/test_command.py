@@ -58,6 +58,15 @@ async def test_run_writes_answers_and_failures_and_overwrites_nothing(batch, tmp
         assert len(test.servers[0].requests) == 6
 
 
+async def test_run_starts_again_when_the_last_jobs_results_are_gone(batch, tmp_path):
+    Path("night.jsonl").write_bytes(numbered(1))
+    async with batching(tmp_path) as (test, sdk):
+        await batch(test.url, "run", "night.jsonl")
+        await sdk.files.delete((await sdk.batches.list()).data[0].output_file_id)
+        code, said = await batch(test.url, "run", "night.jsonl", "-o", "again.jsonl")
+        assert (code, "Started" in said, ids_in("again.jsonl")) == (0, True, ["0"])
+
+
 async def test_mistakes_are_one_line(batch, tmp_path):
     Path("good.jsonl").write_bytes(numbered(1))
     Path("bad.jsonl").write_bytes(jsonl([request(0) | {"url": "\x1b[2J"}]))

@@ -9,8 +9,8 @@ import pytest
 from llmgate.testing import chat_body, loopback_client, rig, serve, until
 from tests.support import LLMGATE, hang_up, serving, text_of
 
-from .jobs import auth
-from .scripted import KEY, RULE, Scripted, ask, deferred, deferring, gathered, jobs_are, said, tidied
+from .jobs import answers, auth, batching, echoes, ended, numbered, start
+from .scripted import KEY, RULE, Scripted, ask, deferred, deferring, gathered, jobs_are, response, said, tidied
 
 KEYED = {"idempotency-key": "order-1"}
 
@@ -43,6 +43,44 @@ async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_a
     async with deferring(tmp_path, provider := Scripted(), plugins=["vote"], window=60, max_calls=3) as test:
         assert [said(await ask(test, headers=KEYED, redundancy=3)) for _ in range(2)] == ["Hello"] * 2
         assert provider.jobs == [["Hello"] * 3]
+
+
+async def test_a_kept_call_whose_caller_left_outlives_a_job_that_another_line_spoilt(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), window=0.5, max_calls=2) as test:
+        provider.errors = lambda lines: [{"line": 2, "message": "No."}] if len(lines) == 2 else []
+        provider.held = True
+        kept = ask(test, headers=KEYED)
+        await gathered(test, 1)
+        await hang_up(kept)
+        spoiler = ask(test, "bad")
+        provider.held = False
+        assert said(await spoiler) == (400, "invalid_request")
+        await until(lambda: len(provider.jobs) == 2)
+        assert (said(await ask(test, headers=KEYED)), provider.jobs) == ("Hello", [["Hello", "bad"], ["Hello"]])
+
+
+@pytest.mark.parametrize("status", [400, 401])
+async def test_the_store_is_private_and_keeps_no_key_that_a_failure_quoted(status, tmp_path):
+    (store := tmp_path / "llmgate-deferred").mkdir(0o755)
+    provider = Scripted(lambda body: response({"error": {"message": f"Not with {KEY}."}}, status))
+    async with deferring(tmp_path, provider) as test:
+        assert not (await ask(test, headers=KEYED)).is_success
+        files = list(store.glob("*.sqlite3*"))
+        assert {path.stat().st_mode & 0o077 for path in files} == {0}
+    assert KEY.encode() not in b"".join(path.read_bytes() for path in store.iterdir())
+
+
+async def test_a_jobs_deferred_lines_are_paid_for_once_across_a_restart(tmp_path):
+    provider = Scripted()
+    provider.held = True
+    async with serve(provider.app, lifespan="off") as hosted:
+        plugins = [RULE, deferred(hosted.url, window=60, max_calls=3)]
+        async with batching(tmp_path, plugins=plugins) as (_, sdk):
+            batch = await start(sdk, numbered(3, model="batch/big"))
+            await until(lambda: provider.asked["poll"])
+        provider.held = False
+        async with batching(tmp_path, plugins=plugins) as (_, sdk):
+            assert (await answers(sdk, await ended(sdk, batch)), len(provider.jobs)) == (echoes(3), 1)
 
 
 async def test_a_kept_answer_expires(tmp_path):

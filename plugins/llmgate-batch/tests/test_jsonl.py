@@ -76,3 +76,15 @@ def test_lines_with_a_model_and_a_long_prefix_in_common_sort_together(cases):
     ordered = sorted(cases, key=lambda case: rank(body(*case)))
     assert all(len({case[:2] for case in ordered[start : start + 3]}) == 1 for start in range(0, 18, 3))
     assert len({model for model, _, _ in ordered[:9]}) == 1
+
+
+def test_a_windows_file_is_not_taken_for_utf8_where_it_happens_to_be_valid(tmp_path):
+    texts = ["„groß“", "«\xa0ÉTÉ\xa0»", "CAFÉ\u2019S", "«\xa0café\xa0»"]
+    lines = read(tmp_path, jsonl(request(n, text) for n, text in enumerate(texts)).decode().encode("cp1252"))
+    assert [json.loads(line.body)["messages"][0]["content"] for line in lines] == texts
+
+
+@pytest.mark.parametrize("text", ["café", "żaba łapa", "你好", "👍"])
+def test_a_windows_line_does_not_change_the_utf8_lines_before_it(text, tmp_path):
+    lines = read(tmp_path, jsonl([request(0, text)]) + jsonl([request(1, "thé")]).decode().encode("cp1252"))
+    assert [json.loads(line.body)["messages"][0]["content"] for line in lines] == [text, "thé"]

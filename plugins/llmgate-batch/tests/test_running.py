@@ -5,6 +5,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from llmgate_batch.batches.ordering import rank
+from llmgate_batch.batches.rights import remaining
 
 from llmgate import Caller, hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, until
@@ -126,6 +128,41 @@ async def test_a_line_that_keeps_killing_servers_is_given_up(tmp_path):
         batch = await run(sdk, numbered(1))
         [line] = await lines_of(sdk, batch.error_file_id)
         assert (line["response"]["status_code"], len(server.requests)) == (502, 3)
+
+
+async def test_a_model_whose_server_is_down_holds_up_no_other(tmp_path):
+    servers = [(echo(models=[name]), {"models": [name]}) for name in ("one", "two")]
+    lines = jsonl(request(number, model=("one", "two")[number % 2]) for number in range(200))
+    async with batching(tmp_path, *servers) as (test, sdk):
+        first = min((0, 1), key=lambda index: rank({"model": servers[index][1]["models"][0]}))
+        await test.sockets[first].kill()
+        batch = await start(sdk, lines)
+        await reaches(sdk, batch, lambda batch: batch.request_counts.completed == 100)
+        await test.sockets[first].start()
+        assert await answers(sdk, await ended(sdk, batch)) == echoes(200)
+        assert [len(server.requests) for server, _ in servers] == [100, 100]
+
+
+@pytest.mark.parametrize(
+    ("keys", "left"),
+    [
+        ([Caller("ada", priority=9, admin=True)], Caller("ada", models=["a*", "b"])),
+        ([Caller("ada", models=["a1", "c"], weight=0.5)], Caller("ada", models=["a1"], weight=0.5)),
+        ([Caller("ada", models=["c"]), Caller("ada", models=["b*"])], Caller("ada", models=["b"])),
+        ([Caller("ada", tags={"region": "us"})], None),
+        ([], None),
+    ],
+)
+def test_a_job_may_lose_rights_and_never_gains_any(keys, left):
+    assert remaining(Caller("ada", models=["a*", "b"]), keys) == left
+
+
+async def test_a_job_does_not_go_on_under_another_key_of_its_owners_name(tmp_path):
+    async with batching(tmp_path, server := stalling(0), plugins=[login := Login()]) as (_, sdk):
+        batch = await start(sdk, numbered(30))
+        await until(lambda: server.active)
+        login.known = [Caller("ada", tags={"team": "a"})]
+        assert [problem.code for problem in (await ended(sdk, batch)).errors.data] == ["owner_revoked"]
 
 
 class Login:

@@ -21,6 +21,10 @@ class UnavailableError(ConfigError):
     """The gateway may be restarting."""
 
 
+class _MissingError(ConfigError):
+    """The gateway has no such file or job."""
+
+
 class Client:
     def __init__(self, url: str) -> None:
         key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -37,6 +41,13 @@ class Client:
         name = source.name.encode(errors="replace").decode()
         with source.open("rb") as file:
             return str(self._ask("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})["id"])
+
+    def has_file(self, file_id: str) -> bool:
+        try:
+            self._ask("GET", f"files/{quote(file_id, '')}")
+        except _MissingError:
+            return False
+        return True
 
     def create(self, file_id: str, endpoint: str, window: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         order = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": window, "metadata": metadata}
@@ -109,6 +120,5 @@ def _refusal(reply: httpx.Response) -> ConfigError:
     if error.get("code") == "route_not_found":
         return ConfigError("the gateway has no Batch API. Add `batches` to its plugins.")
     message = "".join(filter(str.isprintable, str(error.get("message") or "It gave no reason.")))
-    return (UnavailableError if status >= 500 or status == 429 else ConfigError)(
-        f"the gateway answered {status}: {message}"
-    )
+    kind = _MissingError if status == 404 else UnavailableError if status >= 500 or status == 429 else ConfigError
+    return kind(f"the gateway answered {status}: {message}")

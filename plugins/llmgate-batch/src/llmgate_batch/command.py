@@ -96,7 +96,10 @@ def _errors_beside(output: Path) -> Path:
 
 def _earlier(client: Client, digest: str) -> Batch | None:
     latest = next((job for job in client.batches() if (job.get("metadata") or {}).get(_DIGEST) == digest), None)
-    return None if latest is None or latest["status"] in ("failed", "cancelling", "cancelled") else latest
+    if latest is None or latest["status"] in ("failed", "cancelling", "cancelled"):
+        return None
+    results = filter(None, (latest.get("output_file_id"), latest.get("error_file_id")))
+    return latest if all(map(client.has_file, results)) else None
 
 
 def _endpoint(source: Path) -> str:

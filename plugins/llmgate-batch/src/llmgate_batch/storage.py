@@ -7,7 +7,7 @@ import errno
 import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -126,9 +126,11 @@ class Database:
         return result
 
     def _connect(self) -> None:
-        self._connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
-        # SQLite does not wait its turn for this one, and workers start together.
+        # SQLite does not wait its turn to change the journal mode, and workers start together.
         with filelock.FileLock(self._path.with_suffix(".lock"), _BUSY_SECONDS):
+            with suppress(FileExistsError):
+                self._path.touch(0o600, exist_ok=False)  # The folder may be one that others can read.
+            self._connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
             self._connection.execute("pragma journal_mode = wal")
         self._connection.execute(f"pragma synchronous = {'full' if self._durable else 'normal'}")
 

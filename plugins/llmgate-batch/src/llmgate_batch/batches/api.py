@@ -14,7 +14,8 @@ from starlette.routing import Route
 
 from llmgate import Count, GatewayError, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
-from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, Options, Terms, new_id, now, plain
+from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, Options, Terms, new_id, now
+from llmgate_batch.batches.rights import plain
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload
 

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
-import logging
 import time
 from contextlib import closing, suppress
 from typing import NamedTuple
 
 import anyio
 
-from llmgate import BackendError, Claim, Failure, Gateway, GatewayError, fan_out
-from llmgate_batch.batches.jsonl import Line, read_lines
-from llmgate_batch.batches.objects import Batch, Ending, File, Options, Problem, Problems, Terms, new_id, now, plain
-from llmgate_batch.batches.outcome import Outcome, answered, refused
+from llmgate import Gateway, fan_out
+from llmgate_batch.batches.feeder import Feeder
+from llmgate_batch.batches.jsonl import read_lines
+from llmgate_batch.batches.objects import Batch, Ending, File, Options, Problem, Problems, Terms, new_id, now
+from llmgate_batch.batches.rights import remaining
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.worksheet import Worksheet
 from llmgate_batch.storage import StoreError
 
-logger = logging.getLogger("llmgate.batch")
-
 _REVIEW_SECONDS = 0.25
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
-_MOST_DEATHS = 3
 _NOMINAL_SLOTS = 16  # For a backend that has no limit.
 
 
@@ -36,20 +31,17 @@ class Stop(NamedTuple):
 _COMPLETED = Stop("completed", Problem("batch_incomplete", "The batch ended before this request had run."))
 _CANCELLED = Stop("cancelled", Problem("batch_cancelled", "The batch was cancelled before this request had run."))
 _EXPIRED = Stop("expired", Problem("batch_expired", "The completion window ended before this request had run."))
-_REVOKED = Stop("failed", Problem("owner_revoked", "The batch was stopped because its owner's key was revoked."))
+_REVOKED = Stop("failed", Problem("owner_revoked", "The batch's owner's key was revoked, or given other tags."))
 
 
 class Job:
     def __init__(self, gateway: Gateway, store: Store, options: Options, batch: Batch, terms: Terms) -> None:
-        self.note = ""
-        """What it is waiting for, for the operator."""
         self._gateway = gateway
         self._store = store
         self._options = options
         self._batch = batch
         self._terms = terms
-        self._owner = terms.owner
-        self._window = anyio.CapacityLimiter(1)
+        self.feeder = Feeder(gateway, batch, terms.owner, options.leave_free)
 
     async def run(self) -> None:
         path = self._store.worksheet(self._batch.id)
@@ -96,7 +88,7 @@ class Job:
             return stop
         done = anyio.Event()
         async with fan_out() as tasks:
-            tasks.start_soon(self._feed, sheet, done)
+            tasks.start_soon(self.feeder.run, sheet, done)
             while not stop:
                 with anyio.move_on_after(_REVIEW_SECONDS):
                     await done.wait()
@@ -107,19 +99,18 @@ class Job:
 
     async def _review(self) -> Stop | None:
         """Follows what may have changed: the batch's status, the time, its owner's rights and the pool."""
-        self._batch = await self._store.batch(self._owner.name, self._batch.id) or self._batch
+        self._batch = await self._store.batch(self._terms.owner.name, self._batch.id) or self._batch
         if self._batch.status == "cancelling":
             return _CANCELLED
         if time.time() >= self._batch.expires_at:
             return _EXPIRED
         if self._terms.revocable:
-            if not (found := await self._gateway.callers(self._owner.name)):
+            if not (owner := remaining(self._terms.owner, await self._gateway.callers(self._terms.owner.name))):
                 return _REVOKED
-            # Keys of one name may have different rights.
-            self._owner = next((caller for caller in found if plain(caller) == self._terms.owner), found[0])
+            self.feeder.owner = owner
         slots = sum(backend.slots or _NOMINAL_SLOTS for backend in self._gateway.pool if backend.live)
         # A few more than the slots, so that one is always waiting when a slot frees.
-        self._window.total_tokens = self._options.lines_at_once or slots + slots // 4 + 2
+        self.feeder.window.total_tokens = self._options.lines_at_once or slots + slots // 4 + 2
         return None
 
     async def _publish(self, sheet: Worksheet) -> None:
@@ -130,47 +121,6 @@ class Job:
 
         if counts != self._batch.request_counts:
             await self._store.update(self._batch.id, edit)
-
-    async def _feed(self, sheet: Worksheet, done: anyio.Event) -> None:
-        async with anyio.create_task_group() as tasks:
-            async for line in sheet.pending():
-                await self._window.acquire_on_behalf_of(line.number)
-                tasks.start_soon(self._run_line, sheet, line)
-        done.set()
-
-    async def _run_line(self, sheet: Worksheet, line: Line) -> None:
-        outcome = await self._call(line)
-        for tries in itertools.count():
-            try:
-                await sheet.record(line, outcome)
-                break
-            except StoreError as error:
-                if self.note != error.message:
-                    logger.error("Batch %s is paused: %s", self._batch.id, error.message)
-                await self._pause(error, tries)
-        self.note = ""
-        self._window.release_on_behalf_of(line.number)
-
-    async def _call(self, line: Line) -> Outcome:
-        claim = Claim(background=True, leave_free=self._options.leave_free)
-        request_id, tries, deaths = f"{self._batch.id}-{line.number}", 0, 0
-        while True:
-            try:
-                async with self._gateway.submit(
-                    self._batch.endpoint, line.body, caller=self._owner, claim=claim
-                ) as reply:
-                    return await answered(line.custom_id, request_id, reply)
-            except GatewayError as error:
-                deaths += isinstance(error, BackendError) and error.failure is Failure.DIED
-                if deaths == _MOST_DEATHS or not _passes(error):
-                    return refused(line.custom_id, request_id, error)
-                await self._pause(error, tries)
-                tries += 1
-
-    async def _pause(self, error: GatewayError, tries: int) -> None:
-        self.note = error.summary or error.message
-        # Not the whole of a long Retry-After: a limit may be raised meanwhile.
-        await asyncio.sleep(min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE))
 
     async def _finish(self, sheet: Worksheet, stop: Stop) -> None:
         def finalize(batch: Batch) -> None:
@@ -202,10 +152,3 @@ class Job:
         size = await sheet.export(self._store.content(file_id), ok=ok, unfinished=stop.why)
         name = f"{self._batch.id}_{'output' if ok else 'error'}.jsonl"
         return self._store.describe(file_id, size, name, "batch_output", self._terms.keep_output)
-
-
-def _passes(error: GatewayError) -> bool:
-    """Whether the fault is the moment's, and not the line's."""
-    if isinstance(error, BackendError):
-        return error.failure in (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
-    return error.status in (429, 503)

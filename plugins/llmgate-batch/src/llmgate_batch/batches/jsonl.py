@@ -17,6 +17,8 @@ from llmgate_batch.batches.ordering import rank
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
 _PADDING = " \t\n\f\v\xa0\ufeff\u200b\x1a\0"
 _UNDECODED = re.compile("[\udc80-\udcff]")
+# What Windows-1252 does not decode to by chance: Latin-1 letters, typography, emoji, or two characters beyond ASCII.
+_SURELY_UTF8 = re.compile("[\xa0-\xff\u2000-\u20ff\U00010000-\U0010ffff]|[\x80-\ud7ff]{2}")
 _LONGEST_ID = 512
 
 
@@ -26,6 +28,11 @@ class Line(NamedTuple):
     rank: bytes
     """Its place in the order of running. No two are equal, even for one prompt."""
     body: bytes
+
+    @property
+    def model(self) -> bytes:
+        """Its model's checksum."""
+        return self.rank[:4]
 
 
 class BadLineError(Exception):
@@ -38,8 +45,7 @@ class BadLineError(Exception):
 
 def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | None]]:
     """Each line that is not blank, with the number that an editor shows. None stands for one that is too long."""
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))
+    encoding = _encoding(path)
     with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace") as text:
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
             if len(line.removesuffix("\n")) > longest:
@@ -80,11 +86,27 @@ def endpoint_of(url: object) -> str:
     return "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
 
 
+def _encoding(path: Path) -> str:
+    """Windows PowerShell writes its own code page, of which a word here and there is valid UTF-8 by chance."""
+    with path.open("rb") as file:
+        if (marked := json.detect_encoding(file.read(4))) != "utf-8":
+            return marked
+    undecoded = beyond_ascii = 0
+    with path.open(encoding="utf-8", errors="surrogateescape") as text:
+        while block := text.read(1024 * 1024):
+            if block.isascii():
+                continue
+            if _SURELY_UTF8.search(block):
+                return "utf-8"
+            undecoded += _UNDECODED.subn("", block)[1]
+            beyond_ascii += len(block) - len(block.encode("ascii", "ignore"))
+    return "cp1252" if undecoded and 2 * undecoded >= beyond_ascii else "utf-8"
+
+
 def _as_utf8(text: str) -> bytes:
     if text.isascii() or not _UNDECODED.search(text):
         return text.encode()
-    # Windows PowerShell writes its own code page, in which hardly any text is valid UTF-8 by chance.
-    if _UNDECODED.sub("", text).isascii():
+    if _UNDECODED.sub("", text).isascii():  # A line that PowerShell added to a UTF-8 file.
         return text.encode(errors="surrogateescape").decode("cp1252", "replace").encode()
     raise BadLineError("invalid_json_line", "mixes UTF-8 with another encoding. Save the file as UTF-8.")
 

@@ -118,9 +118,3 @@ class Terms(Struct):
     revocable: bool
     """Whether an authenticator could look the owner up by name when the batch was made."""
     keep_output: float
-
-
-def plain(caller: Caller) -> Caller:
-    """The caller as it comes back from JSON, whatever containers its authenticator chose."""
-    models = None if caller.models is None else list(caller.models)
-    return Caller(caller.name, dict(caller.tags), models, caller.weight, caller.priority, caller.admin)

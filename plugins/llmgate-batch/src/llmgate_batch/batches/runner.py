@@ -57,7 +57,7 @@ class Runner:
                 "lines": batch.request_counts.total,
                 "completed": batch.request_counts.completed,
                 "failed": batch.request_counts.failed,
-                "note": self._jobs[batch.id].note if batch.id in self._jobs else "",
+                "note": self._jobs[batch.id].feeder.note if batch.id in self._jobs else "",
             }
             for batch, terms in listed
         ]
@@ -87,7 +87,7 @@ class Runner:
             await job.run()
         except Exception as error:
             known = isinstance(error, StoreError)
-            job.note = str(error) if known else "It failed. The log has the cause."
+            job.feeder.note = str(error) if known else "It failed. The log has the cause."
             logger.error("Batch %s will be tried again: %s", batch_id, error, exc_info=not known)
             await asyncio.sleep(_RESTART_SECONDS)
         finally:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sqlite3
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Container, Iterator
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from itertools import starmap
@@ -27,6 +27,7 @@ _SCHEMA = (
 )
 _MOST_PROBLEMS = 100
 _BYTES_IN_A_STEP = 1024 * 1024
+_AFTER_ANY_PROMPT = b"\xff" * 1024
 
 
 class Worksheet:
@@ -61,13 +62,15 @@ class Worksheet:
         await self._database.rows("pragma wal_checkpoint(truncate)")  # From here on, a power cut spares them.
         return problems
 
-    async def pending(self) -> AsyncIterator[Line]:
-        """The lines that have no result, by rank."""
+    async def pending(self, except_for: Container[bytes]) -> AsyncIterator[Line]:
+        """The lines that have no result, by rank. Models may be added to `except_for` meanwhile."""
         rank = b""
         while lines := await self._database.run(partial(_pending_after, rank)):
             for line in lines:
-                yield line
-            rank = lines[-1].rank
+                if line.model not in except_for:
+                    yield line
+            last = lines[-1]
+            rank = last.model + _AFTER_ANY_PROMPT if last.model in except_for else last.rank
 
     async def record(self, line: Line, outcome: Outcome) -> None:
         def change(connection: sqlite3.Connection) -> None:

@@ -116,9 +116,20 @@ class Desk:
             with anyio.move_on_after(self._bounds.seconds):
                 await closed.wait()
             self._close((job.entry.path, job.model), job)
+            kept = [ticket for ticket in job.tickets.values() if ticket.kept]
             if job.tickets:
                 with self._journal.try_to_own(job.entry.id):  # Nobody else knows of it yet.
                     await job.submit()
+            for ticket in kept:
+                if ticket.result is None:
+                    self._tasks.start_soon(self._stand_in, job, ticket)
+
+    async def _stand_in(self, job: Job, ticket: Ticket) -> None:
+        """Sees a kept call that did not run into another job, since its caller may have left."""
+        try:
+            await self.answer(job.entry.path, job.model, ticket.body, ticket.id)
+        except StoreError as error:
+            logger.error("A kept call cannot be gathered again: %s", error)
 
     async def _patrol(self) -> None:
         while True:

@@ -124,7 +124,7 @@ class OpenAIProvider:
             async for text in _lines(response):
                 with suppress(ValueError):  # Its caller is told that there was no result.
                     line = msgspec.convert(loads(text), _Line)
-                    yield line.custom_id, _result(line)
+                    yield line.custom_id, self._without_secrets(_result(line))
 
     async def cancel(self, job_id: str) -> None:
         await self._ask(object, "POST", f"batches/{quote(job_id, '')}/cancel")
@@ -189,10 +189,25 @@ class OpenAIProvider:
             message += f": {self._hide(str(said if isinstance(said, str) else said['message']))}"
         return ProviderError(message, status, retry_after=float(wait) if wait.isdecimal() else None)
 
-    def _hide(self, message: str) -> str:
-        for secret in self._secrets:
-            message = message.replace(secret, "[hidden]")
-        return message[:_LONGEST_MESSAGE]
+    def _without_secrets(self, result: Result) -> Result:
+        """A result may be kept on disk, and a failure may quote the key."""
+        if result.status < 300 and not result.body.get("error"):
+            return result
+        body = self._hide(result.body)
+        if result.status == 401 and isinstance(body.get("error"), dict):
+            body["error"].pop("message", None)  # It may quote only part of the key.
+        return Result(result.status, body)
+
+    def _hide(self, said: Any) -> Any:
+        if isinstance(said, dict):
+            return {name: self._hide(value) for name, value in said.items()}
+        if isinstance(said, list):
+            return [self._hide(value) for value in said]
+        if isinstance(said, str):
+            for secret in self._secrets:
+                said = said.replace(secret, "[hidden]")
+            return said[:_LONGEST_MESSAGE]
+        return said
 
 
 def base_url(url: str) -> httpx.URL:

@@ -1,0 +1,40 @@
+"""What a job may do, as its owner's keys change under it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from llmgate import Caller
+
+
+def plain(caller: Caller) -> Caller:
+    """The caller as it comes back from JSON, whatever containers its authenticator chose."""
+    models = None if caller.models is None else list(caller.models)
+    return Caller(caller.name, dict(caller.tags), models, caller.weight, caller.priority, caller.admin)
+
+
+def remaining(owner: Caller, keys: Sequence[Caller]) -> Caller | None:
+    """What the owner could do when the job was made, and a key of its name still can. None if there is no such key.
+
+    A key that was edited cannot be told from another of the same name, so a job may lose rights and never gains any.
+    """
+    alike = [key for key in map(plain, keys) if key.tags == owner.tags]  # Tags say where its prompts may go.
+    if not alike:
+        return None
+    if owner in alike:
+        return owner
+    return Caller(
+        owner.name,
+        owner.tags,
+        _common_models(owner, alike),
+        min(owner.weight, max(key.weight for key in alike)),
+        min(owner.priority, max(key.priority for key in alike)),
+        owner.admin and any(key.admin for key in alike),
+    )
+
+
+def _common_models(owner: Caller, keys: list[Caller]) -> Sequence[str] | None:
+    if any(key.models is None for key in keys):
+        return owner.models
+    kept = [glob for glob in owner.models or () if any(key.may_use(glob) for key in keys)]
+    return kept + [glob for key in keys for glob in key.models or () if owner.may_use(glob) and glob not in kept]
