@@ -85,3 +85,13 @@ async def test_a_drain_holds_through_a_start_and_a_death_and_a_removal_stops_the
         assert await test.answered_by() != first
         await test.client.delete("/admin/backends/sim")
         await site.until(lambda: not site.processes())
+
+
+async def test_a_reload_replaces_a_server_that_is_stuck_starting_under_a_call(site):
+    async with site.gateway(site.server("sim", "--loads-until", "never", on_demand=True)) as test:
+        waiting = asyncio.create_task(test.chat())
+        await site.until(site.starts)
+        site.write(site.server("sim", on_demand=True))
+        await test.gateway.reload()
+        assert await test.answered_by() == site.starts()[1]["pid"]
+        assert (await waiting).status_code == 200

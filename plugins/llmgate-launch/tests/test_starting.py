@@ -13,7 +13,7 @@ from tests.support import hang_up, queue_reaches, read_until, text_of
 
 
 async def test_each_device_gets_a_replica_with_its_own_settings(site, monkeypatch):
-    for name in ("WEB_KEY", "DATABASE_URL", "HF_TOKEN", "LLAMA_API_KEY", "HF_HOME", "MINE_A"):
+    for name in ("WEB_KEY", "DATABASE_URL", "HF_TOKEN", "LLAMA_API_KEY", "LLAMA_ARG_HOST", "HF_HOME", "MINE_A"):
         monkeypatch.setenv(name, "from the gateway")
     monkeypatch.setenv("HTTPS_PROXY", "http://me:password@proxy.test")
     second = {"id": "1,2", "args": ["--slots", 3], "env": {"SIZE": 2}, "tags": {"card": "big"}, "weight": 2}

@@ -15,6 +15,8 @@ _USUAL = (
     *("SYSTEMROOT", "SYSTEMDRIVE", "WINDIR", "COMSPEC", "PATHEXT", "TEMP", "TMP", "USERNAME", "USERPROFILE"),
     *("APPDATA", "LOCALAPPDATA", "PROGRAMDATA", "PROGRAMFILES"),
 )
+# A server that got its address but not its key would be open to the network.
+_ADDRESSES = ("LLAMA_ARG_HOST", "OLLAMA_HOST")
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|credentials?)$")
 _LOGIN = re.compile(r"[^/\s:@]*:[^/\s@]+(?=@)")
 _SHORTEST_SECRET = 6  # Hiding a shorter one would garble the output.
@@ -22,11 +24,7 @@ _SHORTEST_SECRET = 6  # Hiding a shorter one would garble the output.
 
 def inherited(also: Sequence[str] = ()) -> dict[str, str]:
     """What a model server needs of our environment, and what the operator's globs add."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if _matches(name, also) or (_matches(name.upper(), _USUAL) and not _secret_in(name, value))
-    }
+    return {name: value for name, value in os.environ.items() if _matches(name, also) or _is_usual(name.upper(), value)}
 
 
 def secrets(command: Sequence[str], env: Mapping[str, str], api_key: str | None) -> list[str]:
@@ -37,6 +35,10 @@ def secrets(command: Sequence[str], env: Mapping[str, str], api_key: str | None)
         named.append((name, value) if equals else (word, following) if word.startswith("-") else ("", word))
     found = {api_key or "", *(_secret_in(name, value) for name, value in named)}
     return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+
+def _is_usual(name: str, value: str) -> bool:
+    return _matches(name, _USUAL) and name not in _ADDRESSES and not _secret_in(name, value)
 
 
 def _secret_in(name: str, value: str) -> str:

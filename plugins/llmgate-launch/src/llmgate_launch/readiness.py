@@ -7,17 +7,19 @@ from typing import Any
 
 from llmgate import Backend, BackendError, Pool
 
+NO_ANSWER = "nothing answered on 127.0.0.1 at its {port}"
 _TIMEOUT = 30  # SGLang's /health generates a token.
 
 
-async def is_ready(pool: Pool, backend: Backend, path: str | None) -> bool:
+async def obstacle(pool: Pool, backend: Backend, path: str | None) -> str:
+    """Why it is not ready, or nothing."""
     try:
-        reply = await pool.fetch(backend, path or "/health", timeout=_TIMEOUT)
+        reply = await pool.fetch(backend, asked := path or "/health", timeout=_TIMEOUT)
         if reply.status == 404 and path is None:
-            reply = await pool.fetch(backend, "/v1/models", timeout=_TIMEOUT)
+            reply = await pool.fetch(backend, asked := "/v1/models", timeout=_TIMEOUT)
     except BackendError:
-        return False
-    return 200 <= reply.status < 300
+        return NO_ANSWER
+    return "" if 200 <= reply.status < 300 else f"GET {asked.partition('?')[0]} answered {reply.status}"
 
 
 async def stated_slots(pool: Pool, backend: Backend) -> int | None:

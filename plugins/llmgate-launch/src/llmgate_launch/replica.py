@@ -134,7 +134,10 @@ class Replica:
             async with asyncio.timeout(None if call.claim.background or call.claim.started else patience):
                 while not self._may_enter():
                     if self.status.given_up or self.status.failed_to_start_at > began:
-                        raise self._could_not_start()
+                        raise self._unavailable(Failure.UNREACHABLE, "could not be started. The gateway's log says why")
+                    if self.gateway.pool.get(self.name) not in (None, self.backend):
+                        # It may never be ready, and its successor cannot start until it stops. `failover` goes there.
+                        raise self._unavailable(Failure.BUSY, "was replaced while it was starting")
                     self._wanted.take(shared=True)
                     await self._news.wait()
         except TimeoutError:
@@ -144,9 +147,9 @@ class Replica:
             self._waiting -= 1
             call.lease.waited += monotonic() - began
 
-    def _could_not_start(self) -> BackendError:
-        message = f"Backend {self.name!r} could not be started. The gateway's log says why."
-        error = BackendError(Failure.UNREACHABLE, message, status=503, code="launch_failed", retry_after=1)
+    def _unavailable(self, failure: Failure, why: str) -> BackendError:
+        message = f"Backend {self.name!r} {why}."
+        error = BackendError(failure, message, status=503, code="launch_failed", retry_after=1)
         error.backend = self.backend
         return error
 

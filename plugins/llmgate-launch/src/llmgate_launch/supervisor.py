@@ -121,21 +121,24 @@ class Supervisor:
     async def _come_up(self, process: Process, port: int) -> bool:
         """False if it makes way for another model first."""
         pool, recipe = self._gateway.pool, self._replica.recipe
-        backend = recipe.backend(f"127.0.0.1:{port}")
+        backend, obstacle = recipe.backend(f"127.0.0.1:{port}"), readiness.NO_ANSWER
         try:
             async with asyncio.timeout(recipe.server.start_timeout):
                 while not process.ended:
                     self._publish(pid=process.pid)
                     if self._has_rivals() and not self._wanted():
                         return False
-                    if process.pid and await readiness.is_ready(pool, backend, recipe.server.ready_path):
+                    if process.pid:
+                        obstacle = await readiness.obstacle(pool, backend, recipe.server.ready_path)
+                    if not obstacle:
                         with contextlib.suppress(BackendError):
                             slots = await readiness.stated_slots(pool, backend)
                             self._publish(phase=Phase.RUNNING, pid=process.pid, port=port, slots=slots, given_up=False)
                             return True
                     await asyncio.sleep(TICK)
         except TimeoutError:
-            raise ServerError(f"was not ready within {recipe.server.start_timeout:g} s (start_timeout)") from None
+            late = f"was not ready within {recipe.server.start_timeout:g} s (start_timeout)"
+            raise ServerError(f"{late}: {obstacle or 'it did not answer for its slots'}") from None
         raise ServerError(f"{process.ended} before it was ready")
 
     # Running and stopping.

@@ -97,7 +97,8 @@ def _alive(processes: set[psutil.Process]) -> set[psutil.Process]:
     alive = set()
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            # Its first thread may end before the others, which still hold the device.
+            if process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1):
                 alive.add(process)
     return alive
 
