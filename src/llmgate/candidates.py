@@ -95,11 +95,11 @@ class Candidates(Struct, eq=False):
 
 class UnknownModelError(GatewayError):
     def __init__(self, name: str) -> None:
-        super().__init__(404, f"The model {name!r} does not exist.", code="model_not_found", param="model")
-        self.name = name
+        self.name, self._fact = name, f"The model {name!r} does not exist."
+        super().__init__(404, self._fact, code="model_not_found", param="model")
 
     def offer(self, visible: list[str]) -> None:
-        self.message += suggest(self.name, visible, most=3) or " GET /v1/models lists the models."
+        self.message = self._fact + (suggest(self.name, visible, most=3) or " GET /v1/models lists the models.")
 
 
 def _among(result: list[Backend], offered: list[Backend]) -> bool:
