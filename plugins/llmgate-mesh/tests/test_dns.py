@@ -122,3 +122,14 @@ async def test_with_no_nameservers_the_system_is_asked():
 def test_mistakes(options, said):
     with pytest.raises(ConfigError, match=said):
         Gateway([], [{"use": "dns", "url": "llama.test"} | options])
+
+
+async def test_two_entries_for_one_address_keep_their_own_paths():
+    async with serve(SimulatedServer(), lifespan="off") as socket:
+        entry = {"use": "dns", "family": "ipv4"}
+        entries = [
+            entry | {"name": name, "url": f"localhost:{socket.port}/{name}/v1", "backend": {"models": [name]}}
+            for name in ("one", "two")
+        ]
+        async with gateway_with(*entries) as test:
+            assert sorted(test.gateway.pool.models()) == ["one", "two"]

@@ -3,6 +3,7 @@ import re
 from pathlib import Path
 
 import pytest
+from llmgate_mesh import server
 from llmgate_mesh.node.membership import Membership
 from llmgate_mesh.tracker.app import Tracker
 from llmgate_mesh.tracker.config import TrackerConfig
@@ -144,3 +145,12 @@ def test_a_mistake_in_the_file_is_named_without_any_token(text, said, tmp_path):
     with pytest.raises(ConfigError, match=said) as raised:
         TrackerConfig.read(tmp_path / "tracker.toml")
     assert "secret-a" not in str(raised.value)
+
+
+def test_a_port_that_was_taken_while_loading_is_a_clear_error():
+    first, _ = server.bind("127.0.0.1", 0)
+    second, _ = server.bind(*first.getsockname())
+    with first, second:
+        first.listen()
+        with pytest.raises(ConfigError, match="Choose another --host or --port"):
+            server.run(server.application([]), second, "")

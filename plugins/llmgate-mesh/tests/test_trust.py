@@ -38,6 +38,28 @@ async def test_bans_in_the_file_hold_from_the_start_and_cannot_be_lifted_by_the_
             assert tracker.sockets["b1"].connections == tracker.sockets["b2"].connections == 0
 
 
+async def test_a_wallets_ban_reaches_a_fixed_route_through_the_same_node():
+    async with simulated_mesh({"a": (0, 29)}) as tracker:
+        node = {"endpoint": tracker.sockets["a"].url, "shard_start": 0, "shard_end": 29}
+        async with gateway_with(ADMIN, mesh(tracker=tracker.url, routes=[{"model": "sim", "nodes": [node]}])) as test:
+            assert (await test.chat()).status_code == 200
+            await test.client.post("/admin/mesh/bans/wallets/wallet-a")
+            assert "it is banned" in (await test.chat()).text
+
+
+async def test_a_quarantined_route_is_replaced():
+    async with simulated_mesh(PAIRS) as tracker, gateway_with(ADMIN, mesh(tracker=tracker.url, redundancy=1)) as test:
+        assert names(test) == {"sim:a1+b1"}
+        await test.client.post("/admin/mesh/quarantine/sim:a1+b1")
+        await until(lambda: names(test) == {"sim:a2+b2"})
+
+
+async def test_a_node_cannot_register_a_name_that_no_request_can_be_made_to():
+    async with simulated_mesh({"a": (0, 29)}) as tracker:
+        reply = await tracker.register("a", "http://xn--a:80", 0, 29)
+        assert (reply.status_code, "an address must look like" in reply.text) == (400, True)
+
+
 async def test_a_ban_that_another_worker_stored_is_obeyed():
     async with simulated_mesh(THREE) as tracker, gateway_with(mesh(tracker=tracker.url)) as test:
         await test.gateway.stores.memos.put("mesh/1/nodes/a", b"1")
@@ -87,7 +109,7 @@ async def audit(test, path, *more):
 
 async def test_an_audit_replays_samples_on_other_nodes_and_points_at_the_cheat(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("LLMGATE_KEY", "admin-key")
-    path = tmp_path / "audit.jsonl"
+    (path := tmp_path / "audit.jsonl").touch(0o644)
     async with simulated_mesh(THREE) as tracker:
         async with gateway_with(ADMIN, mesh(tracker=tracker.url, audit_file=path, audit_rate=1)) as test:
             tracker.servers["c"].script("Wrong.")

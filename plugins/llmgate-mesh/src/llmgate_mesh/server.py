@@ -84,14 +84,22 @@ def bind(host: str, port: int) -> tuple[socket.socket, str]:
         listener.bind((host, port))
     except (OSError, OverflowError) as error:
         listener.close()
-        raise ConfigError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.") from None
+        raise _cannot_listen(host, port, error) from None
     return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
 def run(app: Starlette, listener: socket.socket, banner: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logging.getLogger("llmgate").setLevel(logging.INFO)
-    listener.listen()
+    try:
+        listener.listen()
+    except OSError as error:  # Two that are still loading can both bind one port.
+        host, port = listener.getsockname()[:2]
+        raise _cannot_listen(host, port, error) from None
     print(banner, flush=True)
     config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS)
     uvicorn.Server(config).run([listener])
+
+
+def _cannot_listen(host: str, port: int, error: Exception) -> ConfigError:
+    return ConfigError(f"cannot listen on {host}:{port}: {error}. Choose another --host or --port.")

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated
 from urllib.parse import urlsplit
 
+import idna
 from msgspec import Meta, Struct
 
 Layer = Annotated[int, Meta(ge=0, lt=10_000)]
@@ -88,6 +89,8 @@ def origin(url: str) -> str:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         host, port = parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
         host.encode("idna")
+        if "xn--" in host:
+            idna.decode(host)  # As httpx will, with each request.
         plain = parts.path.rstrip("/") in ("", "/v1") and not (parts.query or parts.fragment or "@" in parts.netloc)
     except ValueError:
         plain = False

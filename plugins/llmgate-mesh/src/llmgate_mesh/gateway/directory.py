@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import anyio
 
 from llmgate_mesh.client import Client, PeerError, SilenceError
 from llmgate_mesh.gateway.lookup import Lookup
+from llmgate_mesh.gateway.trust import Trust
 from llmgate_mesh.topology import Node, Route
 
 logger = logging.getLogger("llmgate")
@@ -33,13 +34,15 @@ class Directory:
         fixed: Sequence[Route],
         lookup: Lookup | None,
         client: Client,
-        banned: Callable[[Node], bool],
+        trust: Trust,
     ) -> None:
         self.listings = {model: Listing() for model in models}
         self._fixed = fixed
         self._lookup = lookup
         self._client = client
-        self._banned = banned
+        self._trust = trust
+        self._as_tracked = {node.endpoint: node for route in fixed for node in route.nodes}
+        """Each fixed route's nodes as the tracker last had them, which may be with another id and a wallet."""
         self._faults: dict[str, str] = {}
         """By endpoint: what the last probe found wrong, or nothing."""
         self._probed: set[str] = set()
@@ -57,9 +60,12 @@ class Directory:
     def coverage(self, model: str) -> float:
         return 100.0 if any(route.model == model for route in self._fixed) else self.listings[model].coverage
 
+    def banned(self, node: Node) -> bool:
+        return self._trust.banned(node) or self._trust.banned(self._as_tracked.get(node.endpoint, node))
+
     def fault(self, node: Node) -> str:
         """Why a node cannot be used, or nothing."""
-        return "it is banned" if self._banned(node) else self._faults.get(node.endpoint, "it has not been reached yet")
+        return "it is banned" if self.banned(node) else self._faults.get(node.endpoint, "it has not been reached yet")
 
     async def refresh(self, busy: Collection[str]) -> None:
         """`busy` has the endpoints with work. Their silence is forgiven until a call fails: busy is not dead."""
@@ -73,7 +79,7 @@ class Directory:
 
     async def probe(self, nodes: Iterable[Node], busy: Collection[str] = ()) -> None:
         async with anyio.create_task_group() as tasks:
-            for node in {node.endpoint: node for node in nodes if not self._banned(node)}.values():
+            for node in {node.endpoint: node for node in nodes if not self.banned(node)}.values():
                 tasks.start_soon(self._probe, node, node.endpoint in busy)
 
     def resume(self, kept: dict[tuple[str, str], Listing]) -> None:
@@ -102,25 +108,33 @@ class Directory:
                 self._note(model, str(error))
             else:
                 # Before they are listed, or a call in between would find the old routes gone and the new ones untried.
-                await self._probe_once(node for route in routes for node in route.nodes)
+                await self._meet(routes)
                 listing.routes = routes
                 self._note(model, "")
 
     async def _usable_routes(self, lookup: Lookup, model: str) -> list[Route]:
         """The tracker knows nothing of our bans, and is slow to miss a node, so it is asked for a way round them."""
         avoid: set[str] = set()
-        routes = await lookup.routes(model, avoid)
+        routes, kept = await lookup.routes(model, avoid), list[Route]()
         for _ in range(_MOST_DETOURS):
-            nodes = [node for route in routes for node in route.nodes]
-            await self._probe_once(nodes)
+            nodes = await self._meet(routes)
             if not (unusable := {node.name for node in nodes if self.fault(node)} - avoid):
-                break
+                quarantined = [route for route in routes if self._trust.quarantined(route.name)]
+                if not (unusable := {name for route in quarantined for name in route.members} - avoid):
+                    break
+                kept += routes  # Its nodes are only suspects, so other routes through them stay.
             avoid |= unusable
             routes = await lookup.routes(model, avoid) or routes
-        return routes
+        return kept + routes
+
+    async def _meet(self, tracked: list[Route]) -> list[Node]:
+        nodes = [node for route in tracked for node in route.nodes]
+        self._as_tracked |= {node.endpoint: node for node in nodes if node.endpoint in self._as_tracked}
+        await self._probe_once(nodes)
+        return nodes
 
     async def _probe_once(self, nodes: Iterable[Node]) -> None:
-        fresh = [node for node in nodes if node.endpoint not in self._probed]
+        fresh = [node for node in nodes if node.endpoint not in self._probed and not self.banned(node)]
         self._probed.update(node.endpoint for node in fresh)
         await self.probe(fresh, self._busy)
 

@@ -101,7 +101,7 @@ class Dns:
         if server.backup:
             options["overflow_after"] = _BACKUP_OVERFLOW_AFTER
         # Clients see a backend's name, so it is not the address.
-        options |= self._options | {"name": f"{self._label}-{digest(where)}"}
+        options |= self._options | {"name": f"{self._label}-{digest(self._host + where + self._url.path)}"}
         if "ca_file" in options:
             options["ca_file"] = gateway.directory / options["ca_file"]
         url = self._url

@@ -87,7 +87,7 @@ class Mesh:
         self._sampler = Sampler(audit_file, audit_rate, audit_bytes) if audit_file else None
         lookup = None if tracker is None else Lookup(tracker, redundancy, Client(ANYWHERE, self._key, timeout))
         prober = Client(self._networks, self._key, timeout)
-        self._directory = Directory(models, routes, lookup, prober, self._trust.banned)
+        self._directory = Directory(models, routes, lookup, prober, self._trust)
 
     # Finding routes.
 
@@ -113,7 +113,10 @@ class Mesh:
         while True:
             with anyio.move_on_after(self._interval):
                 await self._stale.wait()
-            await self._refresh()
+            try:
+                await self._refresh()
+            except Exception:  # Whatever a node or the tracker said, the known routes must stay.
+                logger.exception("The mesh's routes could not be refreshed.")
 
     async def _refresh(self) -> None:
         self._stale.clear()
@@ -168,6 +171,8 @@ class Mesh:
         causes = [f"One is unusable: {objections[0]}"] if objections else []
         if listing.problem:
             causes.append(f"Asking the tracker failed: {listing.problem}")
+        elif not (causes or listing.coverage):
+            causes.append("The tracker lists no node for it")
         return ". ".join(causes) or f"Its nodes make no whole model, and have {listing.coverage:g}% of its layers"
 
     @hookimpl
@@ -177,7 +182,7 @@ class Mesh:
             backend
             for backend in backends
             if not isinstance(backend, RouteBackend)
-            or (call.model and not any(map(self._trust.banned, backend.route.nodes)))
+            or (call.model and not any(map(self._directory.banned, backend.route.nodes)))
         ]
 
     @hookimpl
