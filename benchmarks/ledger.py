@@ -114,6 +114,7 @@ def reports(most: int) -> None:
         with tempfile.TemporaryDirectory() as folder:
             config = Path(folder, "llmgate.toml")
             config.write_text(ledger(Path(folder), ""))
+            Path(folder, "ledger.db").touch()
             subprocess.run(command(config, "balances"), check=True, capture_output=True)  # It makes the tables.
             with contextlib.closing(sqlite3.connect(Path(folder, "ledger.db"), isolation_level=None)) as database:
                 database.executescript(_FILL.format(count=count))
