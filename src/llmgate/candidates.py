@@ -70,9 +70,13 @@ class Candidates(Struct, eq=False):
             if not count:
                 raise NoBackendError(f"The {step.plugin!r} plugin leaves no backend for this call.", code="no_route")
         if claim.avoid:
+            if claim.background:  # It does not overflow, even to be retried.
+                backends = _own(backends) or backends
             backends = [backend for backend in backends if backend.name not in claim.avoid]
-        # A backend that asked for a pause is used only if it is the last.
+        # A backend that asked for a pause is used only if it is the last, and an overflow backend does not count.
         self.ranked = [backend for backend in backends if backend.state is not _BACKED_OFF] or backends
+        if len(self.ranked) < len(backends) and not _own(self.ranked):
+            self.ranked = _own(backends) + self.ranked
         if not self.ranked:
             raise NoBackendError(f"No other backend is left for {call.requested_model!r}.")
 
@@ -100,6 +104,10 @@ class UnknownModelError(GatewayError):
 
     def offer(self, visible: list[str]) -> None:
         self.message = self._fact + (suggest(self.name, visible, most=3) or " GET /v1/models lists the models.")
+
+
+def _own(backends: list[Backend]) -> list[Backend]:
+    return [backend for backend in backends if backend.overflow_after is None]
 
 
 def _among(result: list[Backend], offered: list[Backend]) -> bool:

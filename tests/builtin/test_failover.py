@@ -252,3 +252,13 @@ async def test_a_fallback_that_is_absent_does_not_hide_the_first_cause():
         reply = await test.chat()
         assert (reply.status_code, "'sim' is live (draining)" in reply.text) == (503, True)
         assert await test.gateway.check() == ["failover: no backend has the fallback 'absent'."]
+
+
+async def test_a_fallback_that_is_down_does_not_cost_the_first_model_its_retry():
+    (first := SimulatedServer()).script(Refusal(503))
+    async with rig(first, SimulatedServer(["small"]), plugins=[NO_PAUSE | {"fallbacks": {"sim": ["small"]}}]) as test:
+        await test.chat(model="small")
+        await test.sockets[1].kill()
+        assert (await test.chat()).json()["model"] == "sim"
+        await test.idle()
+        assert "fallback" not in test.records[-1].notes

@@ -8,7 +8,7 @@ from llmgate.builtin.fanout.merge import Merger
 from llmgate.builtin.fanout.ranges import Unassigned
 from llmgate.protocol import assemble_completion
 from llmgate.testing import Answer, Refusal, SimulatedServer, rig, until
-from tests.support import HELLO, chunks_of, events_of, http_reply, off, openai_client, raw_rig
+from tests.support import HELLO, SSE_HEAD, chunked, chunks_of, delta, events_of, http_reply, off, openai_client, raw_rig
 
 SEEDED = "seed is {seed}"
 
@@ -177,3 +177,28 @@ async def test_a_malformed_answer_is_the_backends_fault(body, stream):
 
     async with raw_rig(handle) as test:
         assert (await test.chat(n=2, stream=stream)).status_code == 502
+
+
+async def test_a_choice_from_a_fallback_says_so():
+    (big := SimulatedServer(slots=1, answer="sim")).script("sim", Refusal(500))
+    fallbacks = {"use": "failover", "fallbacks": {"sim": ["small"]}}
+    async with rig(big, SimulatedServer(["small"], answer="small"), plugins=[fallbacks]) as test:
+        reply = (await test.chat(n=3)).json()
+    assert sorted(
+        (choice.get("model", reply["model"]), choice["message"]["content"]) for choice in reply["choices"]
+    ) == [
+        ("sim", "sim"),
+        ("sim", "sim"),
+        ("small", "small"),
+    ]
+
+
+async def test_a_400_in_the_middle_of_a_parts_stream_does_not_repeat_its_text():
+    async def server(wire):
+        await wire.request()
+        error = b'data: {"error": {"message": "No.", "code": 400}}\n\n'
+        await wire.send(SSE_HEAD, chunked(delta("Hello ")), chunked(error), b"0\r\n\r\n")
+
+    async with raw_rig(server) as test:
+        reply = await test.chat(n=2, stream=True)
+        assert (reply.text.count("Hello"), "No." in reply.text) == (1, True)

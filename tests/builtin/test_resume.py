@@ -81,3 +81,10 @@ async def test_a_tool_call_that_has_begun_is_not_continued():
         test.gateway.pool.add(Backend(app=(spare := SimulatedServer()), models=["sim"], kind="vllm"))
         assert "error" in chunks_of((await test.chat(stream=True)).content)[-1]
         assert not spare.requests
+
+
+async def test_a_death_after_the_last_token_still_gives_usage():
+    async with rig(dying(4), SimulatedServer(), plugins=["resume"]) as test:
+        reply = await test.chat(stream=True, max_tokens=4, stream_options={"include_usage": True})
+        usage = chunks_of(reply.content)[-1]["usage"]
+        assert (usage["completion_tokens"], usage["prompt_tokens"] > 0) == (4, True)

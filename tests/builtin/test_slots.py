@@ -254,3 +254,31 @@ async def test_background_calls_leave_as_many_slots_free_as_they_are_told():
             assert server.active == 3
         hold.set()
         assert {reply.status_code for reply in await jobs} == {200}
+
+
+BACKGROUND = {"x-llmgate-priority": "background"}
+
+
+async def test_a_pause_of_our_own_server_sends_neither_its_queue_nor_background_work_to_overflow():
+    own, hosted, refuse = SimulatedServer(slots=1), SimulatedServer(), asyncio.Event()
+    own.script(Refusal(503, hold=refuse))
+    async with rig(own, (hosted, {"overflow_after": 60})) as test:
+        calls = [asyncio.create_task(test.chat(headers=BACKGROUND))]
+        await until(lambda: own.requests)
+        calls += [asyncio.create_task(test.chat(headers=headers)) for headers in (None, BACKGROUND)]
+        await queue_reaches(test.gateway, 2)
+        refuse.set()
+        assert ({reply.status_code for reply in await asyncio.gather(*calls)}, len(hosted.requests)) == ({200}, 0)
+
+
+async def test_room_on_one_backend_lets_background_work_start_on_another():
+    servers = [SimulatedServer(slots=1, answer=Answer(text, delay=0.05)) for text in "xyz"]
+    async with rig(*servers, plugins=[{"use": "vote", "wait": "all"}, {"use": "slots", "leave_free": 1}]) as test:
+        reply = await asyncio.wait_for(test.chat(redundancy=3, headers=BACKGROUND), 10)
+        assert reply.headers["x-llmgate-vote-backends"] == "3"
+
+
+async def test_background_choices_leave_slots_free():
+    async with rig(server := SimulatedServer(slots=4), plugins=[{"use": "slots", "leave_free": 2}]) as test:
+        assert len((await test.chat(n=4, headers=BACKGROUND)).json()["choices"]) == 4
+        assert [received.json["n"] for received in server.requests] == [2, 2]

@@ -232,3 +232,34 @@ async def test_one_servers_nonsense_costs_only_its_own_ballot(nonsense):
     async with rig(*saying("x", "x"), plugins=[ALL]) as test:
         test.gateway.pool.add(Backend(app=JSONResponse(nonsense), models=["sim"]))
         assert (await test.chat(redundancy=3)).headers["x-llmgate-vote"] == "2/3"
+
+
+async def test_empty_answers_do_not_outvote_a_real_one():
+    async with rig(*saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), "42"), plugins=["vote"]) as test:
+        reply = await test.chat(redundancy=3)
+        assert (reply.json()["choices"][0]["message"]["content"], reply.headers["x-llmgate-vote"]) == ("42", "1/3")
+
+
+@pytest.mark.parametrize(
+    ("answer", "winner", "score"), [(Answer("big", delay=0.05), "big", "1/3"), (Refusal(500), "small", "3/3")]
+)
+async def test_a_fallbacks_ballots_count_only_if_no_other_does(answer, winner, score):
+    servers = *saying(answer, Refusal(500), Refusal(500)), SimulatedServer(["small"], answer="small")
+    async with rig(*servers, plugins=[ALL, {"use": "failover", "retries": 0, "fallbacks": {"sim": ["small"]}}]) as test:
+        reply = await test.chat(redundancy=3)
+        assert (reply.json()["choices"][0]["message"]["content"], reply.headers["x-llmgate-vote"]) == (winner, score)
+
+
+@pytest.mark.parametrize(("answers", "status"), [(["garbage", "1", "1"], 200), (["garbage"] * 3, 500)])
+async def test_an_answer_that_compare_cannot_read_costs_only_its_ballot(answers, status):
+    vote = ALL | {"compare": lambda completion: int(completion["choices"][0]["message"]["content"])}
+    async with rig(*saying(*answers), plugins=[vote]) as test:
+        assert (await test.chat(redundancy=3)).status_code == status
+
+
+async def test_a_retried_part_stays_with_its_ballots_backend():
+    servers = saying("A", "B", "C", slots=1)
+    servers[0].script(Refusal(500))
+    async with rig(*servers, plugins=[ALL | {"distinct": True}]) as test:
+        ballots = (await test.client.post("/v1/request", json=chat_body(n=2, redundancy=2))).json()["responses"]
+        assert [len({choice["message"]["content"] for choice in ballot["choices"]}) for ballot in ballots] == [1, 1]

@@ -97,6 +97,8 @@ class _Plan:
         self._fallbacks = [model for model in listed if call.caller.may_use(model)]
         self._avoid: set[str] = set()
         self._transient: dict[str, BackendError] = {}
+        self._way_back: tuple[Call, set[str], dict[str, BackendError]] | None = None
+        """To a model that was left with retries unspent, in case no fallback has a backend."""
         self._failures: Counter[str] = Counter()
         self._last: GatewayError | None = None
         """What the client is told if nothing else works."""
@@ -113,7 +115,13 @@ class _Plan:
         elif isinstance(error, NoBackendError) or error.code in ("model_not_found", "route_not_found", "queue_full"):
             if error.code == "no_backend" and self._transient and not self._fallbacks:
                 pause = self._try_the_same_again()
+            elif self._way_back and not self._fallbacks and error.code not in ("queue_full", "queue_timeout"):
+                (self._call, self._avoid, self._transient), self._way_back = self._way_back, None
+                self._call.record.notes.pop("fallback", None)
+                pause = self._try_the_same_again()
             else:
+                if error.code == "no_backend" and self._transient and not self._way_back:
+                    self._way_back = self._call, self._avoid.copy(), self._transient.copy()
                 if self._last is None or error.code in ("queue_full", "queue_timeout"):
                     self._last = error
                 self._fall_back(self._last)

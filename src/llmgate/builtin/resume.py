@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
@@ -94,8 +94,8 @@ class Resume:
                     raise
                 await held.aclose()
                 if answer.at_limit(call):
-                    yield Event.sse(answer.head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
-                    yield DONE
+                    for event in answer.cut_off(call):
+                        yield event
                     return
                 call = call.with_claim(started=True, avoid=call.claim.avoid | {error.backend.name})
                 try:
@@ -149,6 +149,14 @@ class _Answer:
 
     def at_limit(self, call: Call) -> bool:
         return any(type(limit := call.get(name)) is int and 0 < limit <= len(self._pieces) for name in _TOKEN_LIMITS)
+
+    def cut_off(self, call: Call) -> Iterator[Event]:
+        """The end of a stream whose server died after its last token."""
+        yield Event.sse(self.head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
+        if isinstance(options := call.get("stream_options"), dict) and options.get("include_usage"):
+            prompt = next((attempt.usage.prompt_tokens for attempt in call.record.attempts if attempt.first_event), 0)
+            yield Event.sse(self.head | {"choices": [], "usage": usage_object(Usage(prompt, len(self._pieces)))})
+        yield DONE
 
     def continuation(self, call: Call) -> Call:
         # Templates trim a message, and a tokeniser wants the space with the next word anyway.

@@ -27,8 +27,9 @@ class Fanout:
         part: Part | None = call.notes.get("fanout")
         if part is None:
             return backends
-        if call.claim.group is None and part.spread.home is not None:
-            backends = [backend for backend in backends if backend is part.spread.home]
+        # A ballot's first part picks its home, and may pick again only while no other part can be served there.
+        if (home := part.spread.home) and (call.claim.group is None or (part.spread.parts > 1 and home.live)):
+            backends = [backend for backend in backends if backend is home]
         own = [backend for backend in backends if backend.overflow_after is None]
         share = math.ceil(part.spread.count / (1 if call.claim.group else len(own) or 1))
         ignores_n = any(backend.kind == "ollama" for backend in backends)

@@ -26,7 +26,7 @@ class Merger:
         self._note_head(completion)
         choices = sorted(choices_of(completion), key=lambda choice: choice.get("index", 0))
         for index, choice in zip(indexes, choices, strict=False):
-            self._choices[index] = choice | {"index": index}
+            self._choices[index] = self._placed(choice, index, completion)
         return min(len(choices), len(indexes))
 
     def add_chunk(self, chunk: dict[str, Any], indexes: range) -> list[Event]:
@@ -40,7 +40,7 @@ class Merger:
             while self._announced < index:
                 blank = {"delta": {"role": "assistant"}} if self._chat else {"text": ""}
                 events.append(self._event({"index": self._announced, **blank, "finish_reason": None}))
-            events.append(self._event(choice | {"index": index}))
+            events.append(self._event(self._placed(choice, index, chunk)))
         return events
 
     def add_usage(self, usage: Usage) -> None:
@@ -58,6 +58,12 @@ class Merger:
 
     def _note_head(self, answer: dict[str, Any]) -> None:
         self._head = self._head or {key: answer[key] for key in _IDENTITY if key in answer}
+
+    def _placed(self, choice: dict[str, Any], index: int, answer: dict[str, Any]) -> dict[str, Any]:
+        """A part may have fallen back, and its choices must not pass for another model's."""
+        if (model := answer.get("model")) and model != (self._head or {}).get("model"):
+            return choice | {"index": index, "model": model}
+        return choice | {"index": index}
 
     def _event(self, choice: dict[str, Any]) -> Event:
         index, delta = choice["index"], choice.get("delta")

@@ -34,6 +34,7 @@ class Spread:
         self.first_reply: Reply | None = None
         self.home: Backend | None = None
         """Where all the parts of a ballot go, since a ballot speaks for one backend."""
+        self.parts = 0
         self._call = call
         self._call_next = call_next
         self._tasks = tasks
@@ -49,6 +50,7 @@ class Spread:
         if self._unassigned and self._unbound is None:
             most = 1 if self._one_at_a_time else len(self._unassigned)
             self._unbound = Part(self, self._unassigned.take(1), most)
+            self.parts += 1
             self._tasks.start_soon(self._run, self._unbound)
 
     def assign(self, part: Part, call: Call, lease: Lease) -> Call:
@@ -78,15 +80,16 @@ class Spread:
 
     async def _run(self, part: Part) -> None:
         call = self._call.with_notes(fanout=part).with_claim(slots=part.most, divisible=True)
+        answering = False
         try:
             async with self._call_next(call.with_claim(started=True, group=None) if self._started else call) as reply:
                 if self._unbound is part:  # A plugin further in answered, with no backend.
                     self._unbound = None
-                self.first_reply = self.first_reply or reply
+                self.first_reply, answering = self.first_reply or reply, True
                 made = await self._collect(reply, part.indexes)
             self.merger.add_usage(reply.attempt.usage if reply.attempt else Usage())
         except Exception as error:
-            if not (len(part.indexes) > 1 and _refuses_several(error)):
+            if answering or len(part.indexes) == 1 or not _refuses_several(error):
                 return await self._news.put(error)
             made, self._one_at_a_time = 0, True
         self._missing -= made

@@ -68,7 +68,7 @@ class Slots:
         if PRIORITY_HEADER in call.headers.raw:
             level = _lowered(level, call.headers.raw[PRIORITY_HEADER])
         if level == BACKGROUND:
-            claim.leave_free = max(claim.leave_free, self._leave_free)
+            claim.background, claim.leave_free = True, max(claim.leave_free, self._leave_free)
         ticket = Ticket(call.model, claim, backends.ranked, caller.name, caller.weight, level, len(call.body.raw))
         return Admission(self._queue, call, backends, ticket, self._queue.use(call.gateway.stores.slots))
 

@@ -77,6 +77,9 @@ class Admission(Struct, eq=False):
 
     async def __aenter__(self) -> Lease:
         ticket, queue, waited = self._ticket, self._queue, False
+        if ticket.claim.background and ticket.claim.avoid:  # A header's word came too late for its first routing.
+            await self._backends.refresh()
+            ticket.backends = self._backends.ranked
         queue.scheduler.submit(ticket)
         try:
             while True:

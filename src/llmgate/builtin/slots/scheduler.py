@@ -32,6 +32,8 @@ class Scheduler:
         self._timers = TicketHeap()
         self._siblings: dict[Group, dict[Ticket, None]] = {}
         self._unsettled: dict[Station, None] = {}
+        self._reserving: dict[Station, None] = {}
+        """Where tickets that leave slots free may be waiting. Room on any backend can let one start."""
         self._top_level = 0.0
         self._tickets = 0
 
@@ -128,10 +130,11 @@ class Scheduler:
         return None
 
     def _may_start(self, ticket: Ticket) -> bool:
-        if not ticket.claim.leave_free:
-            return True
+        return not ticket.claim.leave_free or self._spare_for(ticket) > 0
+
+    def _spare_for(self, ticket: Ticket) -> int:
         own = [backend for backend in ticket.backends if backend.overflow_after is None] or ticket.backends
-        return sum(max(self.stations[backend].room(ticket.model), 0) for backend in own) > ticket.claim.leave_free
+        return sum(max(self.stations[backend].room(ticket.model), 0) for backend in own) - ticket.claim.leave_free
 
     def _settle(self, now: float) -> None:
         while self._unsettled:
@@ -142,7 +145,9 @@ class Scheduler:
                 self._bind(ticket, station, now)
 
     def _bind(self, ticket: Ticket, station: Station, now: float) -> None:
-        station.take(ticket, now)
+        claim = ticket.claim
+        most = min(claim.slots, self._spare_for(ticket)) if claim.leave_free and claim.divisible else claim.slots
+        station.take(ticket, most, now)
         if ticket.claim.group is not None:
             self._regroup(ticket.claim.group, station, 1, now)
         if ticket.notify is not None:
@@ -156,6 +161,9 @@ class Scheduler:
             station.refused.clear()
         if station.lanes:
             self._unsettled[station] = None
+        if self._reserving:
+            self._reserving = {other: None for other in self._reserving if other.lanes}
+            self._unsettled |= self._reserving
         if undo and ticket.claim.group is not None:
             self._regroup(ticket.claim.group, station, -1, now)
 
@@ -220,6 +228,8 @@ class Scheduler:
             else:
                 station = self.stations[backend]
                 station.offer(ticket, warm=not delay and savings.get(backend.name, 0) > least)
+                if ticket.claim.leave_free:
+                    self._reserving[station] = None
                 if station.room(ticket.model) > 0:
                     self._unsettled[station] = None
         if due < math.inf:

@@ -52,9 +52,9 @@ class Station:
             return False
         return not (self.backend.on_demand and self._must_swap(ticket) and not self.residency.may_swap(self.busy))
 
-    def take(self, ticket: Ticket, now: float) -> None:
+    def take(self, ticket: Ticket, most: int, now: float) -> None:
         ticket.station, ticket.bound_at = self, now
-        ticket.slots = 1 if ticket.claim.slots <= 1 else min(ticket.claim.slots, self.room(ticket.model))
+        ticket.slots = 1 if most <= 1 else min(most, self.room(ticket.model))
         self.used += ticket.slots
         ticket.resident = model = self.counted_as(ticket.model)
         if model is not None:

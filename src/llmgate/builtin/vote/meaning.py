@@ -11,16 +11,17 @@ from llmgate.protocol import loads
 # A template may open the block in the prompt, so that only its end shows.
 _REASONING = re.compile(r"\A.*?</think(?:ing)?>", re.DOTALL)
 _FENCED = re.compile(r"\A```(?:json)?\s*(.*?)```\Z", re.DOTALL)
+_EMPTY = (("text", ""), ())
 
 
 def meaning(completion: dict[str, Any], extract: re.Pattern[str] | None = None) -> Hashable | None:
-    """None where there is nothing to vote on: `extract` finds nothing, or the server sent nonsense."""
+    """None where there is nothing to vote on: the answer is empty or nonsense, or `extract` finds nothing."""
     try:
         choices = [_choice(choice, extract) for choice in completion["choices"]]
         hash(tuple(choices))
     except (TypeError, AttributeError, RecursionError):
         return None
-    return None if None in choices else tuple(choices)
+    return None if None in choices or set(choices) == {_EMPTY} else tuple(choices)
 
 
 def frozen(value: Any) -> Hashable:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Reply, fan_out
 from llmgate.builtin.vote.tally import Tally
+
+logger = logging.getLogger("llmgate")
 
 
 @dataclass
@@ -30,6 +33,8 @@ class Poll:
         self.tally = Tally(size)
         self._compare = compare
         self._news = asyncio.Event()
+        self._fallen_back: list[int] = []
+        self._fault: Exception | None = None
 
     async def run(self, call: Call, call_next: CallNext, *, distinct: bool, enough: Callable[[], bool]) -> None:
         """A ballot lets go of its slot as soon as it has its answer, so no mix of votes can deadlock."""
@@ -40,6 +45,8 @@ class Poll:
             while not enough():
                 await self._news.wait()
                 self._news.clear()
+        if self._fault and not self.tally.winners:
+            raise self._fault  # It can read no answer, so it is `compare` that is wrong.
 
     async def _cast(self, number: int, call: Call, call_next: CallNext) -> None:
         ballot = self.ballots[number]
@@ -53,12 +60,36 @@ class Poll:
             self.tally.abstain()
         else:
             ballot.reply, ballot.completion = reply, completion
-            if (answer := self._compare(completion)) is None:
-                self.tally.abstain()
+            if reply.attempt is None or reply.attempt.model == call.model:
+                self._count(number)
             else:
-                ballot.counted = True
-                self.tally.cast(number, answer)
+                self._fallen_back.append(number)
+        self._count_fallbacks()
         self._news.set()
+
+    def _count(self, number: int) -> None:
+        ballot, answer = self.ballots[number], None
+        try:
+            answer = self._compare(ballot.completion or {})
+        except Exception as error:
+            logger.warning("A ballot from %r abstains: `compare` raised %s.", ballot.backend, type(error).__name__)
+            self._fault = error
+        if answer is None:
+            self.tally.abstain()
+        else:
+            ballot.counted = True
+            self.tally.cast(number, answer)
+
+    def _count_fallbacks(self) -> None:
+        """Another model has a say only if no ballot of the one that was asked for has."""
+        overruled = bool(self.tally.winners)
+        if overruled or self.tally.pending == len(self._fallen_back):
+            while self._fallen_back:
+                number = self._fallen_back.pop(0)
+                if overruled:
+                    self.tally.abstain()
+                else:
+                    self._count(number)
 
 
 def _completion(reply: Reply) -> dict[str, Any]:
