@@ -4,9 +4,9 @@ from importlib.metadata import EntryPoint
 
 import pytest
 
-from llmgate import Backend, ConfigError, Gateway, hookimpl
+from llmgate import Backend, ConfigError, Gateway, checked, hookimpl
 from llmgate.builtin.auth import Auth
-from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, serve, until
+from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, rig, serve, until
 from tests.support import queue_reaches
 
 SAMPLE = '# café\n[[backends]]\nname = "gpü"\nurl = "gpu:8080"\nslots = 2\n'
@@ -68,7 +68,17 @@ BACKEND = '[[backends]]\nurl = "x"\n'
             BACKEND + 'api_key = "${HOSTED_KY}"',
             "backends[0].api_key: the environment variable HOSTED_KY is not set. Did you mean 'HOSTED_KEY'?",
         ),
-        (BACKEND + 'headers = { "a b" = "c" }', "backends[0]: 'a b' is not a header name"),
+        (BACKEND + 'headers = { "key: sk-secret" = "" }', "backends[0]: 'key:...' is not a header name"),
+        (
+            BACKEND + 'models = { qwen2.5 = "q" }',
+            'backends[0].models: put a name with a dot in quotes, as in "qwen2.5".',
+        ),
+        (BACKEND + 'origins = ["*"]', "backends[0]: unknown key 'origins'. Move it above"),
+        (BACKEND + 'socket = "${UNSET:-}"', "backends[0].socket: expected a path"),
+        (BACKEND + 'ca_file = "~nobody-at-all/ca.pem"', "backends[0].ca_file: the home folder"),
+        ("open = True", "Write true and false in lower case."),
+        ('backends = ["http:/x"]', "the URL must start with http://."),
+        ('backends = ["http://me:12/sk-secret@x"]', "Write / in a login as %2F"),
         (BACKEND + "api_key = sk-secret", "line 3"),
         (BACKEND + "name = “a”", "straight quotes"),
         (BACKEND + 'name = "a"\n' + BACKEND + 'name = "a"', "backends[1].name: there are two backends named 'a'."),
@@ -185,3 +195,77 @@ async def test_backends_leases_the_queue_and_unchanged_plugins_outlive_a_reload(
             await until(lambda: not gateway.pool.get("new").in_flight)
             assert [p.name for p in gateway.plugins if p.instance is not before[p.name]] == ["slots"]
     assert (server.peak, lived.lives) == (2, ["start", "stop"])
+
+
+def test_a_plugin_that_a_variable_turns_off_needs_no_other_variable(tmp_path):
+    text = '[[plugins]]\nuse = "auth"\nenabled = "${UNSET:-false}"\nkeys = [{ name = "a", key = "${UNSET}" }]'
+    assert load(tmp_path, text).providers("authenticate") == []
+
+
+def test_a_port_in_hosts_or_a_default_one_in_origins_is_passed_over():
+    settings = Gateway(
+        hosts=["GW.test:4000", "[::1]:80", "::2"], origins=["https://a.test:443/", "http://b:8080"]
+    ).settings
+    assert (settings.hosts, settings.origins) == (("gw.test", "::1", "::2"), ("https://a.test", "http://b:8080"))
+
+
+async def test_one_server_listed_twice_is_a_warning():
+    gateway = Gateway(["gpu:1", "gpu:2", "http://gpu:1/v1", {"url": "gpu:2", "api_key": "another"}])
+    assert await gateway.check() == [
+        "slots: 'backend-1' and 'backend-3' are one server, and each would fill its slots."
+    ]
+
+
+def test_a_hint_that_only_a_type_checker_knows_leaves_the_others_checked():
+    class Plugin:
+        @checked
+        def __init__(self, count: "int", more: "Unknown" = None):  # noqa: F821
+            self.count = count
+
+    assert Plugin("5").count == 5
+    with pytest.raises(ConfigError, match="count: expected a whole number"):
+        Plugin("many")
+
+
+@pytest.mark.parametrize("before", ["", "slots = 2", 'models = ["sim"]'])
+async def test_a_reload_under_load_overfills_no_server_that_has_yet_to_state_its_slots(tmp_path, before):
+    hold = asyncio.Event()
+    servers = [SimulatedServer(slots=2, answer=Answer(hold=hold)), SimulatedServer(slots=3, answer=Answer(hold=hold))]
+    async with serve(servers[0], lifespan="off") as old, serve(servers[1], lifespan="off") as new:
+        text = f'open = true\n[[backends]]\nurl = "{old.url}"\n'
+        gateway = load(tmp_path, text + before)
+        async with serve(gateway) as front, loopback_client(front.url) as client:
+            calls = asyncio.gather(*(client.post("/v1/chat/completions", json=chat_body(str(n))) for n in range(12)))
+            await queue_reaches(gateway, 10)
+            added = "" if before else f'[[backends]]\nurl = "{new.url}"\nmodels = ["sim"]'
+            (tmp_path / "llmgate.toml").write_text(text + added)
+            await gateway.reload()
+            await until(lambda: all(backend.slots and backend.models for backend in gateway.pool))
+            await until(lambda: sum(server.active for server in servers) >= (2 if before else 5))
+            hold.set()
+            assert {reply.status_code for reply in await calls} == {200}
+    assert [server.peak for server in servers] == [2, 0 if before else 3]
+
+
+@pytest.mark.parametrize("kind", ["vllm", "ollama"])
+async def test_a_new_backend_that_states_no_slots_keeps_no_guess_at_them(kind):
+    async with rig() as test, serve(SimulatedServer(kind=kind), lifespan="off") as new:
+        backend = test.gateway.pool.add(Backend(new.url, models=["sim"]))
+        assert backend.slots == 1
+        await until(lambda: backend.kind == kind)
+        assert backend.slots is None
+
+
+async def test_a_backend_that_the_file_took_over_and_dropped_can_be_added_again(tmp_path):
+    text = '[[plugins]]\nuse = "auth"\nkeys = [{ name = "ops", key = "ops", admin = true }]\n'
+    gateway = load(tmp_path, text)
+    async with (
+        serve(SimulatedServer(), lifespan="off") as server,
+        serve(gateway) as front,
+        loopback_client(front.url, headers={"x-api-key": "ops"}) as client,
+    ):
+        assert (await client.post("/admin/backends", json={"url": server.url, "name": "b"})).status_code == 201
+        for listed in (f'[[backends]]\nname = "b"\nurl = "{server.url}"', ""):
+            (tmp_path / "llmgate.toml").write_text(text + listed)
+            await gateway.reload()
+        assert (await client.post("/admin/backends", json={"url": server.url, "name": "b"})).status_code == 201

@@ -76,3 +76,21 @@ async def test_each_kind_of_breach_is_reported(kind, finding):
 @pytest.mark.parametrize(("plugin", "fields"), [(Vote, {"redundancy": 3}), (Vote, {"n": 4}), (Resume, {})])
 async def test_the_built_in_plugins_keep_the_contract(plugin, fields):
     await check_plugin(plugin(), fields=fields)
+
+
+class Raising:
+    @hookimpl
+    async def observe(self):
+        raise KeyError("usage")
+
+
+class Barren:
+    @hookimpl
+    def route(self):
+        return []
+
+
+@pytest.mark.parametrize(("plugin", "words"), [(Raising, "observe raised KeyError"), (Barren, "no call succeeded")])
+async def test_a_plugin_that_leaks_nothing_and_does_not_work_is_reported(plugin, words):
+    with pytest.raises(AssertionError, match=words):
+        await check_plugin(plugin())

@@ -387,3 +387,37 @@ async def test_a_cold_backend_is_listed_and_started_in_attempt():
         assert backend.slots is None
         assert (await test.chat()).status_code == 200
         await until(lambda: backend.slots == 3)
+
+
+def test_an_authenticate_that_lacks_its_mark_does_not_leave_the_gateway_open():
+    class Login:
+        @hookimpl
+        def status(self):
+            return {}
+
+        def authenticate(self, call):
+            return None
+
+    with pytest.raises(ConfigError, match=r"Put @hookimpl above its authenticate\(\)"):
+        Gateway(plugins=[Login()])
+
+
+@pytest.mark.parametrize("wrong", ["a warning", True])
+async def test_a_hook_that_owes_a_list_is_named_when_it_gives_none(wrong):
+    class Login:
+        @hookimpl
+        def authenticate(self):
+            return None
+
+        @hookimpl
+        def callers(self):
+            return wrong
+
+        @hookimpl
+        def check(self):
+            return wrong
+
+    gateway = Gateway(plugins=[Login()])
+    assert await gateway.check() == ["Login: check must return a list of strings."]
+    with pytest.raises(ConfigError, match="'Login': callers must return a list of Caller"):
+        await gateway.callers()

@@ -38,6 +38,10 @@ class Address(Struct, frozen=True):
             raise ConfigError(f"the URL must start with http:// or https://, not {parts.scheme}://.")
         if not re.fullmatch(r"[\w.:%-]+", host):
             raise ConfigError("the URL names no host, or a malformed one.")
+        if host in _PORTS and port is None and parts.path:
+            raise ConfigError(f"the URL must start with {host}://.")
+        if re.search("[^/]@", parts.path):  # What is taken for its host may be a secret.
+            raise ConfigError("the URL has an @ after a /. Write / in a login as %2F, and @ in a path as %40.")
         path = quote(parts.path, safe="/%:@").rstrip("/")
         path = next((path.removesuffix(tail) for tail in _ROUTE_TAILS if path.endswith(tail)), path)
         login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None

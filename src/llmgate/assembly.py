@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Sequence
 
 from msgspec.structs import replace
@@ -29,8 +30,8 @@ class Assembly:
         self.chain = Chain(plugins)
         self.settings = replace(
             settings,
-            origins=tuple(origin.lower().rstrip("/") for origin in settings.origins),
-            hosts=() if self.chain.authenticate else tuple(host.lower() for host in settings.hosts),
+            origins=tuple(map(_as_browsers_send_it, settings.origins)),
+            hosts=() if self.chain.authenticate else tuple(map(_without_port, settings.hosts)),
         )
         if settings.open is False and not self.chain.authenticate:
             raise ConfigError(
@@ -70,3 +71,13 @@ class Assembly:
         if self.calls:
             self._waiting_for_idle.append(event := asyncio.Event())
             await event.wait()
+
+
+def _as_browsers_send_it(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
+def _without_port(host: str) -> str:
+    bare_ipv6 = host.count(":") > 1 and "[" not in host
+    return (host if bare_ipv6 else re.sub(r":\d+$", "", host)).strip("[]").lower()

@@ -8,7 +8,7 @@ import logging
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import pluggy
 from msgspec import Struct
@@ -21,6 +21,7 @@ from llmgate.plugins import Plugin
 from llmgate.relay.exchange import Exchange
 
 logger = logging.getLogger("llmgate")
+T = TypeVar("T")
 
 HOOKS = {name: tuple(inspect.signature(spec).parameters)[1:] for name, spec in vars(Hooks).items() if name[0] != "_"}
 _MANAGERS = ("handle", "admit", "attempt", "lifespan")
@@ -67,12 +68,16 @@ class Chain:
         dispatch: CallNext = functools.partial(Dispatch, self)
         self.handle = functools.reduce(_handle_around, reversed(self.steps["handle"]), dispatch)
 
-    async def collect(self, hook: str, *arguments: Any) -> dict[str, Any]:
-        """Every plugin's answer, by its name."""
-        return {step.plugin: await step.settle(step.run(*arguments)) for step in self.steps[hook]}
+    async def collect(self, hook: str, kind: type[T], *arguments: Any) -> list[T]:
+        """Every plugin's list, joined."""
+        found = {step.plugin: await step.settle(step.run(*arguments)) for step in self.steps[hook]}
+        for plugin, answer in found.items():
+            if not isinstance(answer, list | tuple) or not all(isinstance(item, kind) for item in answer):
+                raise ConfigError(f"plugin {plugin!r}: {hook} must return a list of {kind.__name__}.")
+        return [item for answer in found.values() for item in answer]
 
     async def reports(self, hook: str, *arguments: Any) -> dict[str, Any]:
-        """The same, with the exception in place of an answer, since an operator still needs the others'."""
+        """Every plugin's answer or exception, by its name, since an operator still needs the others'."""
         found = {}
         for step in self.steps[hook]:
             try:
@@ -111,6 +116,8 @@ def _register(manager: pluggy.PluginManager, plugin: Plugin) -> None:
             function = getattr(plugin.instance, attribute)
             _check_hook(plugin.name, marks.get("specname") or attribute, function, marks)
             setattr(hooked, attribute, function)
+        elif attribute in HOOKS and inspect.isfunction(found) and _looks_like_a_hook(plugin.instance, attribute):
+            raise ConfigError(f"plugin {plugin.name!r}: Put @hookimpl above its {attribute}(), or rename that.")
     if not vars(hooked):
         unmarked = next((hook for hook in HOOKS if callable(getattr(plugin.instance, hook, None))), None)
         fix = f"Put @hookimpl above its {unmarked}()." if unmarked else "Mark each with @hookimpl."
@@ -120,6 +127,12 @@ def _register(manager: pluggy.PluginManager, plugin: Plugin) -> None:
         manager.check_pending()
     except pluggy.PluginValidationError as error:
         raise ConfigError(f"plugin {plugin.name!r}: {error}") from None
+
+
+def _looks_like_a_hook(instance: object, name: str) -> bool:
+    """An `authenticate` that is passed over leaves the gateway open, so it counts even with no arguments."""
+    arguments = inspect.signature(getattr(instance, name)).parameters.keys()
+    return arguments <= set(HOOKS[name]) and (bool(arguments) or name == "authenticate")
 
 
 def _check_hook(plugin: str, hook: str, function: Callable[..., Any], marks: dict[str, Any]) -> None:

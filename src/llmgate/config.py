@@ -59,6 +59,8 @@ def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], director
     backends: dict[str, Backend] = {}
     for index, entry in enumerate(entries):
         where = f"backends[{index}]"
+        if isinstance(entry, Mapping) and (astray := entry.keys() & parameters(Settings).keys()):
+            raise ConfigError(f"{where}: unknown key {min(astray)!r}. Move it above the file's first [[table]].")
         if isinstance(entry, str | Mapping):
             options = check_options(Backend, {"url": entry} if isinstance(entry, str) else entry, where, directory)
             try:
@@ -76,8 +78,8 @@ def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], director
 
 def _filled(value: Any, where: str) -> Any:
     if isinstance(value, dict):
-        if value.get("enabled") is False:
-            return value  # What is turned off need not have its variables set.
+        if "use" in value and str(_filled(value.get("enabled"), f"{where}.enabled")).lower() in ("false", "0"):
+            return value | {"enabled": False}  # What is turned off need not have its variables set.
         return {key: _filled(item, f"{where}.{key}") for key, item in value.items()}
     if isinstance(value, list):
         return [_filled(item, f"{where}[{index}]") for index, item in enumerate(value)]
@@ -108,4 +110,6 @@ def _toml_hint(text: str, problem: str) -> str:
         return " The line has a no-break space; type an ordinary one."
     if "\\" in line:
         return " Put a Windows path in single quotes."
+    if re.search(r"=\s*(True|False|TRUE|FALSE)\b", line):
+        return " Write true and false in lower case."
     return " Put text in quotes." if "Invalid value" in problem else ""

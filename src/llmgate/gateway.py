@@ -165,7 +165,7 @@ class Gateway:
         """The caller of this name, if an authenticator still knows it; with no name, all that they can list."""
         if not self._assembly.chain.authenticate:
             return [ANONYMOUS] if name in (None, ANONYMOUS.name) else []
-        return [caller for found in (await self._assembly.chain.collect("callers", name)).values() for caller in found]
+        return await self._assembly.chain.collect("callers", Caller, name)
 
     async def status(self) -> dict[str, Any]:
         """What each plugin reports, by its name."""
@@ -174,17 +174,17 @@ class Gateway:
 
     async def check(self) -> list[str]:
         """Warnings about the configuration."""
-        found = await self._assembly.chain.reports("check", self)
-        found = {name: [_RAISED] if isinstance(said, Exception) else said for name, said in found.items()}
-        return [f"{plugin}: {warning}" for plugin, warnings in found.items() for warning in warnings or ()]
+        warnings = []
+        for plugin, said in (await self._assembly.chain.reports("check", self)).items():
+            if not isinstance(said or [], Iterable) or isinstance(said, str):
+                said = [_RAISED if isinstance(said, Exception) else "check must return a list of strings."]
+            warnings += [f"{plugin}: {warning}" for warning in said or ()]
+        return warnings
 
     async def foresee(self) -> None:
         """Adds the backends that plugins would add at the start. Only for a gateway that will never be started."""
-        for plugin, backends in (await self._assembly.chain.collect("backends")).items():
-            if not isinstance(backends, Sequence) or not all(isinstance(backend, Backend) for backend in backends):
-                raise ConfigError(f"plugin {plugin!r}: backends must return a list of Backend.")
-            for backend in backends:
-                self.pool.add(backend, backend.state)
+        for backend in await self._assembly.chain.collect("backends", Backend):
+            self.pool.add(backend, backend.state)
 
     # Starting, reloading and stopping.
 

@@ -22,7 +22,8 @@ class Headers(Mapping[str, str]):
         """Anything in a value that a header cannot hold is percent-encoded."""
         for name in headers:
             if not _NAME.fullmatch(name):
-                raise ValueError(f"{name!r} is not a header name")
+                start = _NAME.match(name)  # The rest may be a whole header line, with its key.
+                raise ValueError(f"{name[: start.end() + 1 if start else 1] + '...'!r} is not a header name")
         return cls({name.lower().encode(): header_value(value) for name, value in headers.items()})
 
     def __or__(self, more: Mapping[str, str]) -> Headers:

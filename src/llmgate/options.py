@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ParamSpec, TypeVar, get_type_hints
 
 import msgspec
@@ -54,9 +56,19 @@ def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         hints = get_type_hints(factory if _has_fields(factory) else function, include_extras=True)
     except (NameError, TypeError):
-        hints = {}  # Hints that only a type checker can resolve are left unchecked.
+        hints = _resolvable_hints(function)
     found = inspect.signature(factory).parameters.values()
     return {p.name: p.replace(annotation=hints.get(p.name, Any)) for p in found if p.kind != p.VAR_POSITIONAL}
+
+
+def _resolvable_hints(function: Callable[..., Any]) -> dict[str, Any]:
+    """Those that only a type checker can resolve are left unchecked."""
+    hints: dict[str, Any] = {}
+    for name, hint in getattr(function, "__annotations__", {}).items():
+        with contextlib.suppress(NameError, TypeError):
+            alone = SimpleNamespace(__annotations__={name: hint})
+            hints |= get_type_hints(alone, getattr(function, "__globals__", {}), include_extras=True)
+    return hints
 
 
 def _has_fields(factory: object) -> bool:
@@ -86,7 +98,12 @@ def check_options(
 def convert(value: Any, hint: Any, where: str, directory: Path | None = None) -> Any:
     def custom(wanted: Any, given: Any) -> Any:
         if wanted is Path and isinstance(given, str | Path):
-            return (directory or Path()) / Path(given).expanduser()
+            if not given:
+                raise ValueError("expected a path, got an empty string")
+            try:
+                return (directory or Path()) / Path(given).expanduser()
+            except RuntimeError:
+                raise ValueError("the home folder that its ~ stands for is not known") from None
         if isinstance(given, wanted):
             return given
         raise TypeError(f"Expected `{getattr(wanted, '__name__', wanted)}`, got `{type(given).__name__}`")
@@ -130,6 +147,10 @@ def _check_spelling(value: Any, shape: shapes.Type, where: str) -> None:
             _check_spelling(item, shape.item_type, f"{where}[{index}]")
     elif isinstance(shape, shapes.DictType) and isinstance(value, dict):
         for key, item in value.items():
+            # TOML reads qwen2.5 as the table qwen2, with a key 5.
+            rest = next((k for k in item if str(k)[:1].isdigit()), None) if isinstance(item, dict) else None
+            if rest and not isinstance(shape.value_type, shapes.DictType | shapes.AnyType):
+                raise ConfigError(f'{where}: put a name with a dot in quotes, as in "{key}.{rest}".')
             _check_spelling(item, shape.value_type, f"{where}.{key}")
     elif isinstance(shape, shapes.LiteralType) and isinstance(value, str) and value not in shape.values:
         choices = [str(choice) for choice in shape.values]

@@ -69,7 +69,7 @@ class Admin:
             backend = self._checked(options)
         except (ConfigError, ValueError) as error:
             raise GatewayError(400, str(error).removeprefix("Backend."), code="invalid_request") from None
-        for order in (_REMOVED, _DRAINED):
+        for order in (_REMOVED, _DRAINED, _ADDED):  # The last may stand from before the file listed and dropped it.
             await self._put(order + backend.name, None)
         await self._put(_ADDED + backend.name, json.dumps(options | {"name": backend.name}).encode())
         await self._gateway.pool.discovery()

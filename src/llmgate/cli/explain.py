@@ -81,6 +81,8 @@ async def _caller(gateway: Gateway, name: str | None) -> Caller:
     if len(found) == 1:
         return found.popitem()[1]
     known = sorted({caller.name for caller in await gateway.callers()})
+    if not known and not gateway.providers("callers"):
+        return Caller(name or "anonymous")  # A host's own login, which cannot say what the caller may do.
     if name is None:
         raise ConfigError(f"say who is calling with --caller: {', '.join(known[:10]) or 'no authenticator lists any'}.")
     raise ConfigError(f"no authenticator knows the caller {name!r}.{suggest(name, known)}")

@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import inspect
 import itertools
+import logging
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from llmgate import Backend, Call, hookimpl
@@ -36,13 +37,15 @@ async def check_plugin(
     tasks, sockets = asyncio.all_tasks(), _open_sockets()
     echo, problems = _RouteEcho(plugin), list[str]()
     servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {})}) for _ in range(3)]
-    async with rig(*servers, plugins=[echo, plugin]) as test:
+    async with _logged_failures(problems), rig(*servers, plugins=[echo, plugin]) as test:
         test.client.headers.update(headers or {})
         for (name, steps), stream in itertools.product(_scenarios().items(), (False, True)):
             found = await _run(test, *steps, {**(fields or {}), "stream": stream})
             problems += [f"{name}, {'streamed' if stream else 'plain'}: {problem}" for problem in found]
             if _SLOT_HELD in found:
                 break  # With a slot gone, nothing after this would mean much.
+        if not any(record.outcome == "ok" for record in test.records):
+            problems.append("no call succeeded; if the plugin needs `headers`, `fields` or `tags`, give them")
     if echo.differed:
         problems.append("route gave different lists for one call; move counters and randomness out of it")
     with contextlib.suppress(AssertionError):
@@ -56,6 +59,23 @@ async def check_plugin(
         problems.append(f"{len(leaked)} socket(s) outlived the gateway; close them in `lifespan`")
     if problems:
         raise AssertionError("\n- ".join([f"{type(plugin).__name__} broke the plugin contract:", *problems]))
+
+
+@contextlib.asynccontextmanager
+async def _logged_failures(problems: list[str]) -> AsyncIterator[None]:
+    """What an observer raises harms no call, so only the log has it."""
+
+    def note(entry: logging.LogRecord) -> bool:
+        problem = entry.exc_info and f"observe raised {entry.exc_info[1]!r}"
+        if problem and problem not in problems and "failed to observe" in entry.getMessage():
+            problems.append(problem)
+        return True
+
+    logging.getLogger("llmgate").addFilter(note)
+    try:
+        yield
+    finally:
+        logging.getLogger("llmgate").removeFilter(note)
 
 
 def _scenarios() -> dict[str, tuple[Step, Step, bool]]:

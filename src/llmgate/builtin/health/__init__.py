@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from time import monotonic
+from typing import Any
 
 from anyio.abc import TaskGroup
 
@@ -43,6 +44,8 @@ class Health:
             elif not (hasattr(backend.options["transport"], "send") and backend.known):
                 # A plugin's own transport need not lead to a server that has these routes.
                 watches[backend] = _Watch(self, gateway.pool, backend)
+                if gateway.running and backend.known and not backend.probed:
+                    watches[backend].guess_slots(1)
                 gateway.pool.learn(backend, probed=True)
                 tasks.start_soon(watches[backend].run)
 
@@ -76,11 +79,28 @@ class _Watch:
         """Someone else changed the backend, so the next look should come sooner."""
         state, options = self._seen
         self._seen = (self._backend.state, self._backend.options)
+        if options is not self._backend.options:
+            self._keep_until_probed(options)
         if options is not self._backend.options or (state in _UNWATCHED and self._backend.state is not state):
             self._discover_at = 0
             self.wake.set()
         elif self._backend.state is State.DOWN and state is not State.DOWN:
             self.wake.set()
+
+    def guess_slots(self, slots: int) -> None:
+        """With no limit, it would get the whole queue before it had said how many it has."""
+        if self._backend.slots is None and self._backend.state is not State.COLD:
+            self._prober.guessed_slots = True
+            self._pool.learn(self._backend, slots=slots)
+
+    def _keep_until_probed(self, old: dict[str, Any]) -> None:
+        """What the operator has just stopped saying."""
+        if old["slots"]:
+            self.guess_slots(old["slots"])
+        if (models := old["models"]) and not self._backend.models:
+            self._pool.learn(
+                self._backend, models=dict(models) if isinstance(models, Mapping) else {m: m for m in models}
+            )
 
     async def run(self) -> None:
         plugin, backend = self._plugin, self._backend
@@ -88,7 +108,11 @@ class _Watch:
             while backend in self._pool:
                 if backend.state not in _UNWATCHED:
                     self._pool.learn(backend, probed=True)
+                    guessed = self._prober.guessed_slots
                     await self._look()
+                    if guessed and self._prober.guessed_slots:  # It would not say.
+                        self._prober.guessed_slots = False
+                        self._pool.learn(backend, slots=None)
                 self.looked.set()
                 self.wake.clear()
                 if (backend.live and backend.known) or backend.state is State.DRAINING:

@@ -22,6 +22,7 @@ class RefusedError(Exception):
 
 class Prober:
     def __init__(self, pool: Pool, backend: Backend, timeout: float) -> None:
+        self.guessed_slots = False
         self._pool = pool
         self._backend = backend
         self._timeout = timeout
@@ -54,6 +55,9 @@ class Prober:
         if kind == "sglang":
             ranks = _list(await self._get("/v1/loads?include=core"), "loads")
             facts["slots"] = sum(_least([rank.get("max_running_requests")]) or 0 for rank in ranks) or None
+        if self.guessed_slots:
+            facts.setdefault("slots", None)
+            self.guessed_slots = False
         self._pool.learn(backend, **facts)
 
     async def _identify(self, models: list[dict[str, Any]]) -> str:

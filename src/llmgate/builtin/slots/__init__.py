@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from msgspec import Meta
 from msgspec.structs import replace
 
-from llmgate import Call, Candidates, Gateway, GatewayError, Lease, Limits, Seconds, checked, hookimpl
+from llmgate import Backend, Call, Candidates, Gateway, GatewayError, Lease, Limits, Seconds, State, checked, hookimpl
 from llmgate.builtin.slots.admission import Admission, Queue
 from llmgate.builtin.slots.ticket import BACKGROUND, Policy, Ticket
 
@@ -73,6 +73,17 @@ class Slots:
         return Admission(self._queue, call, backends, ticket, self._queue.use(call.gateway.stores.slots))
 
     @hookimpl
+    def check(self, gateway: Gateway) -> list[str]:
+        first: dict[object, str] = {}
+        return [
+            f"{twin!r} and {backend.name!r} are one server, and each would fill its slots."
+            for backend in gateway.pool
+            if backend.options["url"] and isinstance(backend.options["transport"], str) and not backend.options["app"]
+            if backend.state is not State.COLD
+            if (twin := first.setdefault(_server(backend), backend.name)) != backend.name
+        ]
+
+    @hookimpl
     def status(self) -> dict[str, Any]:
         scheduler = self._queue.scheduler
         return {
@@ -81,6 +92,11 @@ class Slots:
             "waiting_by_caller": {name: len(holding.tickets) for name, holding in scheduler.room.holdings.items()},
             "in_use": {backend.name: station.used for backend, station in scheduler.stations.items()},
         }
+
+
+def _server(backend: Backend) -> object:
+    """With other credentials, a hosted API has other limits."""
+    return str(backend.address), backend.options["socket"], backend.query, frozenset(backend.headers.items())
 
 
 def _lowered(level: float, asked: bytes) -> float:
