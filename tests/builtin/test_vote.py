@@ -234,7 +234,7 @@ async def test_one_servers_nonsense_costs_only_its_own_ballot(nonsense):
         assert (await test.chat(redundancy=3)).headers["x-llmgate-vote"] == "2/3"
 
 
-async def test_empty_answers_do_not_outvote_a_real_one():
+async def test_ballots_that_only_reason_do_not_outvote_an_answer():
     async with rig(*saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), "42"), plugins=["vote"]) as test:
         reply = await test.chat(redundancy=3)
         assert (reply.json()["choices"][0]["message"]["content"], reply.headers["x-llmgate-vote"]) == ("42", "1/3")
@@ -263,3 +263,10 @@ async def test_a_retried_part_stays_with_its_ballots_backend():
     async with rig(*servers, plugins=[ALL | {"distinct": True}]) as test:
         ballots = (await test.client.post("/v1/request", json=chat_body(n=2, redundancy=2))).json()["responses"]
         assert [len({choice["message"]["content"] for choice in ballot["choices"]}) for ballot in ballots] == [1, 1]
+
+
+async def test_a_server_that_says_nothing_is_a_dissenter():
+    async with rig(*saying(Answer(""), "42", "42"), plugins=[ALL]) as test:
+        await test.chat(redundancy=3)
+        await test.idle()
+        assert test.records[0].notes["vote"]["dissenters"] == ["a"]

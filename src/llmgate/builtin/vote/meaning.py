@@ -11,17 +11,16 @@ from llmgate.protocol import loads
 # A template may open the block in the prompt, so that only its end shows.
 _REASONING = re.compile(r"\A.*?</think(?:ing)?>", re.DOTALL)
 _FENCED = re.compile(r"\A```(?:json)?\s*(.*?)```\Z", re.DOTALL)
-_EMPTY = (("text", ""), ())
 
 
 def meaning(completion: dict[str, Any], extract: re.Pattern[str] | None = None) -> Hashable | None:
-    """None where there is nothing to vote on: the answer is empty or nonsense, or `extract` finds nothing."""
+    """None where there is nothing to vote on: the answer is nonsense or only reasoning, or `extract` finds nothing."""
     try:
         choices = [_choice(choice, extract) for choice in completion["choices"]]
         hash(tuple(choices))
     except (TypeError, AttributeError, RecursionError):
         return None
-    return None if None in choices or set(choices) == {_EMPTY} else tuple(choices)
+    return None if None in choices else tuple(choices)
 
 
 def frozen(value: Any) -> Hashable:
@@ -42,6 +41,8 @@ def _choice(choice: dict[str, Any], extract: re.Pattern[str] | None) -> Hashable
     text = _REASONING.sub("", str(content)).strip()
     functions = [call.get("function") or call.get("custom") or {} for call in message.get("tool_calls") or ()]
     calls = tuple((f.get("name"), _by_value(f.get("arguments", f.get("input")) or "{}")) for f in functions)
+    if not (text or calls) and (message.get("reasoning_content") or message.get("reasoning") or str(content).strip()):
+        return None  # It never got to an answer. One that says nothing at all is counted, so that its server is named.
     if extract is not None and not calls:
         found = [*extract.finditer(text)]
         if not found:
