@@ -88,6 +88,12 @@ class Call(Struct, frozen=True, eq=False):
         return int(self.body.get("n_cmpl") or self.body.get("n") or 1)
 
     @property
+    def wants_usage(self) -> bool:
+        """Whether it asks for a last chunk with the stream's usage."""
+        options = self.body.get("stream_options")
+        return isinstance(options, dict) and bool(options.get("include_usage"))
+
+    @property
     def generates(self) -> bool:
         """Whether its answer is made of tokens, as an embedding's or an image's is not."""
         return budget.generates(self.route)

@@ -29,9 +29,7 @@ async def _one(request: Request) -> JSONResponse:
     # llama.cpp names a model by its file's path, whose leading slash does not survive in a URL.
     if entry := entries.get(name) or entries.get(f"/{name}"):
         return JSONResponse(_shown(entry))
-    error = UnknownModelError(name[:200])
-    error.offer(list(entries))
-    raise error
+    raise UnknownModelError(name[:200])
 
 
 def _shown(entry: dict[str, Any]) -> dict[str, Any]:

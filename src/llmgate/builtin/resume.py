@@ -153,7 +153,7 @@ class _Answer:
     def cut_off(self, call: Call) -> Iterator[Event]:
         """The end of a stream whose server died after its last token."""
         yield Event.sse(self.head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
-        if isinstance(options := call.get("stream_options"), dict) and options.get("include_usage"):
+        if call.wants_usage:
             prompt = next((attempt.usage.prompt_tokens for attempt in call.record.attempts if attempt.first_event), 0)
             yield Event.sse(self.head | {"choices": [], "usage": usage_object(Usage(prompt, len(self._pieces)))})
         yield DONE

@@ -75,10 +75,7 @@ async def _events(
     async for events in news:
         for event in events:
             yield event
-    options = call.get("stream_options")
-    for event in spread.merger.closing_events(
-        include_usage=isinstance(options, dict) and bool(options.get("include_usage"))
-    ):
+    for event in spread.merger.closing_events(include_usage=call.wants_usage):
         yield event
 
 

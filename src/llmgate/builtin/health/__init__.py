@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Any
 
@@ -73,15 +73,15 @@ class _Watch:
         self._backend = backend
         self._prober = Prober(pool, backend, plugin.timeout)
         self._discover_at = 0.0
-        self._seen = (backend.state, backend.options)
+        self._seen = (backend.state, backend.options, backend.models)
 
     def notice(self) -> None:
         """Someone else changed the backend, so the next look should come sooner."""
-        state, options = self._seen
-        self._seen = (self._backend.state, self._backend.options)
-        if options is not self._backend.options:
-            self._keep_until_probed(options)
-        if options is not self._backend.options or (state in _UNWATCHED and self._backend.state is not state):
+        state, options, models = self._seen
+        self._seen = (self._backend.state, self._backend.options, self._backend.models)
+        if reconfigured := options is not self._backend.options:
+            self._keep_until_probed(options, models)
+        if reconfigured or (state in _UNWATCHED and self._backend.state is not state):
             self._discover_at = 0
             self.wake.set()
         elif self._backend.state is State.DOWN and state is not State.DOWN:
@@ -93,14 +93,12 @@ class _Watch:
             self._prober.guessed_slots = True
             self._pool.learn(self._backend, slots=slots)
 
-    def _keep_until_probed(self, old: dict[str, Any]) -> None:
+    def _keep_until_probed(self, old: dict[str, Any], models: dict[str, str]) -> None:
         """What the operator has just stopped saying."""
         if old["slots"]:
             self.guess_slots(old["slots"])
-        if (models := old["models"]) and not self._backend.models:
-            self._pool.learn(
-                self._backend, models=dict(models) if isinstance(models, Mapping) else {m: m for m in models}
-            )
+        if old["models"] and not self._backend.models:
+            self._pool.learn(self._backend, models=models)
 
     async def run(self) -> None:
         plugin, backend = self._plugin, self._backend

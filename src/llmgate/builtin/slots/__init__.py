@@ -67,10 +67,12 @@ class Slots:
         level = BACKGROUND if claim.background else caller.priority if claim.priority is None else claim.priority
         if PRIORITY_HEADER in call.headers.raw:
             level = _lowered(level, call.headers.raw[PRIORITY_HEADER])
+        # Routing keeps background retries from overflow backends, and did not know what the header says.
+        misrouted = level == BACKGROUND and not claim.background and bool(claim.avoid)
         if level == BACKGROUND:
             claim.background, claim.leave_free = True, max(claim.leave_free, self._leave_free)
         ticket = Ticket(call.model, claim, backends.ranked, caller.name, caller.weight, level, len(call.body.raw))
-        return Admission(self._queue, call, backends, ticket, self._queue.use(call.gateway.stores.slots))
+        return Admission(self._queue, call, backends, ticket, self._queue.use(call.gateway.stores.slots), misrouted)
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:

@@ -73,11 +73,12 @@ class Admission(Struct, eq=False):
     _backends: Candidates
     _ticket: Ticket
     _store: SlotStore
+    _misrouted: bool
     _lease: Lease | None = None
 
     async def __aenter__(self) -> Lease:
         ticket, queue, waited = self._ticket, self._queue, False
-        if ticket.claim.background and ticket.claim.avoid:  # A header's word came too late for its first routing.
+        if self._misrouted:
             await self._backends.refresh()
             ticket.backends = self._backends.ranked
         queue.scheduler.submit(ticket)

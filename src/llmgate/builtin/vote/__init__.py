@@ -122,9 +122,7 @@ class Vote:
             responses = [_shown(ballot) for ballot in poll.ballots]
             yield reply.with_json({"redundancy": size, "majority_response": completion, "responses": responses})
         elif call.stream:
-            options = call.get("stream_options")
-            wants_usage = isinstance(options, dict) and bool(options.get("include_usage"))
-            yield reply.with_events(completion_events(completion, include_usage=wants_usage))
+            yield reply.with_events(completion_events(completion, include_usage=call.wants_usage))
         else:
             yield reply.with_json(completion)
 

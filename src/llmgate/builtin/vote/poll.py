@@ -82,14 +82,15 @@ class Poll:
 
     def _count_fallbacks(self) -> None:
         """Another model has a say only if no ballot of the one that was asked for has."""
-        overruled = bool(self.tally.winners)
-        if overruled or self.tally.pending == len(self._fallen_back):
-            while self._fallen_back:
-                number = self._fallen_back.pop(0)
-                if overruled:
-                    self.tally.abstain()
-                else:
-                    self._count(number)
+        if self.tally.winners:
+            for _ in self._fallen_back:
+                self.tally.abstain()
+        elif self.tally.pending == len(self._fallen_back):
+            for number in self._fallen_back:
+                self._count(number)
+        else:
+            return
+        self._fallen_back.clear()
 
 
 def _completion(reply: Reply) -> dict[str, Any]:

@@ -59,6 +59,8 @@ class Sampler:
         """Fails at the start, and not at the first sample."""
         try:
             self._append(b"")
+            if self._path.stat().st_mode & 0o077:
+                self._path.chmod(0o600)  # The operator made it.
         except OSError as error:
             raise ConfigError(f"audit_file cannot be written: {error.strerror}.") from None
 
@@ -110,8 +112,6 @@ class Sampler:
                 self._path.replace(f"{self._path}.1")
             # It holds prompts. One unbuffered write keeps the lines of several workers apart.
             with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                if not line and os.fstat(file.fileno()).st_mode & 0o077:
-                    self._path.chmod(0o600)  # The operator made it.
                 file.write(line)
 
 
