@@ -157,6 +157,11 @@ def test_a_job_may_lose_rights_and_never_gains_any(keys, left):
     assert remaining(Caller("ada", models=["a*", "b"]), keys) == left
 
 
+@pytest.mark.parametrize(("then", "now"), [("qwen?", "qwen*"), ("qwen*", "qwen?")])
+def test_a_wider_glob_does_not_pass_for_a_name_that_a_narrower_one_fits(then, now):
+    assert remaining(Caller("ada", models=[then]), [Caller("ada", models=[now])]).models == ["qwen?"]
+
+
 async def test_a_job_does_not_go_on_under_another_key_of_its_owners_name(tmp_path):
     async with batching(tmp_path, server := stalling(0), plugins=[login := Login()]) as (_, sdk):
         batch = await start(sdk, numbered(30))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from llmgate import Caller
 
+_WILDCARDS = frozenset("*?[")
+
 
 def plain(caller: Caller) -> Caller:
     """The caller as it comes back from JSON, whatever containers its authenticator chose."""
@@ -36,5 +38,13 @@ def remaining(owner: Caller, keys: Sequence[Caller]) -> Caller | None:
 def _common_models(owner: Caller, keys: list[Caller]) -> Sequence[str] | None:
     if any(key.models is None for key in keys):
         return owner.models
-    kept = [glob for glob in owner.models or () if any(key.may_use(glob) for key in keys)]
-    return kept + [glob for key in keys for glob in key.models or () if owner.may_use(glob) and glob not in kept]
+    kept = [glob for glob in owner.models or () if any(_allows_all(key, glob) for key in keys)]
+    return kept + [glob for key in keys for glob in key.models or () if _allows_all(owner, glob) and glob not in kept]
+
+
+def _allows_all(caller: Caller, glob: str) -> bool:
+    """Whether it may surely use every model that fits. `may_use` would take the glob for a name: `a?` fits `a*`."""
+    if caller.models is None or _WILDCARDS.isdisjoint(glob):
+        return caller.may_use(glob)
+    starts = [own[:-1] for own in caller.models if own.endswith("*") and _WILDCARDS.isdisjoint(own[:-1])]
+    return glob in caller.models or glob.startswith(tuple(starts))
