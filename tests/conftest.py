@@ -14,7 +14,8 @@ def llama():
 
 @pytest.fixture(scope="session")
 def pair(llama):
-    with llama(2, "-np", "2", "-c", "4096") as servers:
+    # Greedy unless a request says otherwise: the small model samples an empty answer as often as one time in fifteen.
+    with llama(2, "-np", "2", "-c", "4096", "--temp", "0") as servers:
         yield servers
 
 

@@ -50,6 +50,7 @@ async def test_claude_code(as_in_the_docs, node_modules, tmp_path, pair):
 async def test_codex(as_in_the_docs, node_modules, tmp_path, pair):
     command = (node_modules / ".bin/codex", "exec", "--skip-git-repo-check")
     request = await whole_turn(as_in_the_docs, tmp_path, ("exec_command", {"cmd": "cat note.txt"}), *command)
+    request["ignore_eos"] = True  # The tool's result holds a random id, which could tip even a greedy model to silence.
     async with fronting(pair[0].url, plugins=["compat"]) as test, openai_client(test.url) as sdk:
         async with sdk.responses.stream(model="smol", input=[], max_output_tokens=8, extra_body=request) as stream:
             events = [event async for event in stream]
