@@ -1,9 +1,11 @@
-"""Where each dialect says how long an answer may be."""
+"""Where each dialect says how many answers it wants, and how long each may be."""
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
+from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
 from llmgate.routes import Kind, ModelRoute
 
@@ -21,6 +23,7 @@ _NESTED = {
     "/api/generate": ("options", "num_predict"),
     "/generate": ("sampling_params", "max_new_tokens"),
 }
+_LIST_OF_PROMPTS = re.compile(rb'\[\s*+["\[{]')  # A list of numbers is one prompt, as tokens.
 
 
 def generates(route: ModelRoute) -> bool:
@@ -30,8 +33,7 @@ def generates(route: ModelRoute) -> bool:
 def prompts(body: Body) -> int:
     """A completion may have a list of prompts, each with answers of its own."""
     view = body.view("prompt")
-    given = body.get("prompt") if view is not None and view[0] == ord("[") else None
-    return len(given) if given and not isinstance(given[0], int) else 1
+    return jsontext.length(view) if view is not None and _LIST_OF_PROMPTS.match(view) else 1
 
 
 def max_tokens(route: ModelRoute, body: Body) -> int | None:

@@ -88,6 +88,11 @@ class Call(Struct, frozen=True, eq=False):
         return int(self.body.get("n_cmpl") or self.body.get("n") or 1)
 
     @property
+    def prompts(self) -> int:
+        """How many prompts it has, each with choices of its own: more than one only in a completion's list."""
+        return 1 if self.route.name == "chat" else budget.prompts(self.body)
+
+    @property
     def wants_usage(self) -> bool:
         """Whether it asks for a last chunk with the stream's usage."""
         options = self.body.get("stream_options")
@@ -105,7 +110,7 @@ class Call(Struct, frozen=True, eq=False):
 
     def estimate(self, max_tokens: int) -> Usage:
         """The work of all its ballots and choices, if each takes all it may; `max_tokens` if it states no most."""
-        answers = self.choices * budget.prompts(self.body) if self.generates else 0
+        answers = self.choices * self.prompts if self.generates else 0
         prompt = self.body.tokens() * self.choices if self.route.gated else 0
         copies = self.claim.copies
         return Usage(prompt * copies, answers * (self.max_tokens or max_tokens) * copies, estimated=True)

@@ -134,9 +134,9 @@ def with_body(call: Call, body: Body) -> Call:
     call = replace(call, body=body, model=model, requested_model=model, stream=stream)
     if not route.gated:
         claim.slots = 0
-    elif route.dialect in (OPENAI, LLAMA) and ("n" in body or "n_cmpl" in body):
+    elif route.dialect in (OPENAI, LLAMA) and ("n" in body or "n_cmpl" in body or "prompt" in body):
         _check_choices(body, call.gateway.limits.choices)
-        claim.slots = call.choices
+        claim.slots = call.choices * call.prompts
     return call
 
 

@@ -282,3 +282,24 @@ async def test_background_choices_leave_slots_free():
     async with rig(server := SimulatedServer(slots=4), plugins=[{"use": "slots", "leave_free": 2}]) as test:
         assert len((await test.chat(n=4, headers=BACKGROUND)).json()["choices"]) == 4
         assert [received.json["n"] for received in server.requests] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("fields", "slots"),
+    [
+        ({"prompt": "a, b"}, 1),
+        ({"prompt": [1, 2, 3]}, 1),
+        ({"prompt": ["a, b"]}, 1),
+        ({"prompt": [[1, 2], [3]]}, 2),
+        ({"prompt": ["a", "b"], "n": 2}, 4),
+        ({"prompt": [""] * 600_000}, 5),
+    ],
+)
+async def test_a_completion_takes_a_slot_for_each_answer(fields, slots):
+    hold, server = holding(slots=5, context=10**7)
+    async with rig(server) as test:
+        call = asyncio.create_task(test.client.post("/v1/completions", json={"model": "sim"} | fields))
+        await until(lambda: server.requests)
+        assert test.gateway.pool.get("a").in_flight == slots
+        hold.set()
+        assert (await call).status_code == 200

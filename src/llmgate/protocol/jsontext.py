@@ -24,6 +24,7 @@ class _Key(str):
 
 _MEMBERS = msgspec.json.Decoder(dict[_Key, Raw], dec_hook=operator.call)
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
+_VALUES = msgspec.json.Decoder(list[Raw])
 _BEFORE_VALUE = re.compile(rb'[\s,{]*+("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
 _ESCAPE = re.compile(
     rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
@@ -68,6 +69,12 @@ def objects(raw: Raw) -> list[dict[str, Raw]] | None:
         return _OBJECTS.decode(raw) if len(raw) <= _LARGE or _few_values(raw) else None
     except ValueError:
         return None
+
+
+def length(array: memoryview) -> int:
+    """How many values an array has. Where decoding them would fill memory, the most that it could have."""
+    raw = bytes(array)
+    return len(_VALUES.decode(raw)) if len(raw) <= _LARGE or _few_values(raw) else raw.count(b",") + 1
 
 
 def splice(raw: bytes, changes: Mapping[str, Any], found: Mapping[Any, Raw] | None = None) -> bytes:

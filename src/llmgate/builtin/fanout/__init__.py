@@ -81,6 +81,4 @@ async def _events(
 
 def _divisible(call: Call) -> bool:
     """Not where `n` counts for each of several prompts, or picks the best of more."""
-    prompt = call.get("prompt") if call.route.name == "completions" else None
-    several_prompts = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
-    return not (several_prompts or call.get("best_of"))
+    return call.choices > 1 and call.prompts == 1 and not call.get("best_of")
