@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
@@ -17,9 +18,9 @@ class Group(Struct, eq=False):
 
     size: int
     strict: bool = False
-    # Kept by the scheduler: how many siblings each backend and member has taken, and the most one backend may take.
+    # Kept by the scheduler: how many siblings each backend and member has taken, and the backends that began it.
     taken: Counter[str] = field(default_factory=Counter)
-    most: int = 0
+    among: Sequence[Backend] = ()
 
 
 class Claim(Struct, kw_only=True):

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from starlette.responses import JSONResponse
 
+from benchmarks.processes import free_port
 from llmgate import Backend
 from llmgate.builtin.vote.meaning import meaning
 from llmgate.builtin.vote.tally import Tally
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, chat_body, rig, until
-from tests.support import HELLO, chunks_of, hang_up, openai_client, queue_reaches, read_until, text_of
+from tests.support import HELLO, chunks_of, hang_up, off, openai_client, queue_reaches, read_until, text_of
 
 ALL = {"use": "vote", "wait": "all"}
 
@@ -134,6 +135,16 @@ async def test_a_failed_ballot_is_replaced_on_an_unused_backend_or_abstains(spar
 async def test_a_ballot_that_dies_in_the_middle_is_replaced_too():
     async with rig(*saying(Answer(after=2, fault="die"), *[DEFAULT_ANSWER] * 3), plugins=[ALL]) as test:
         assert (await test.chat(redundancy=3, stream=True)).headers["x-llmgate-vote"] == "3/3"
+
+
+@pytest.mark.parametrize(("distinct", "score", "status"), [(False, "2/2", 200), (True, "1/2", 502)])
+async def test_the_vote_that_finds_a_server_dead_is_shared_as_the_next_would_be(distinct, score, status):
+    vote = ALL | {"require": "majority", "distinct": distinct}
+    async with rig((SimulatedServer(), {"models": ["sim"]}), plugins=[vote, *off("health")]) as test:
+        test.gateway.pool.add(Backend(f"127.0.0.1:{free_port()}", models=["sim"]))
+        reply = await test.chat(redundancy=2)
+    assert (reply.status_code, reply.headers["x-llmgate-vote"]) == (status, score)
+    assert "unreachable" in [attempt.failure for attempt in test.records[0].attempts]
 
 
 async def test_when_every_ballot_fails_the_client_gets_the_cause():

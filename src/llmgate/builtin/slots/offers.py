@@ -38,14 +38,14 @@ def names(backend: Backend) -> set[str]:
 
 
 def _least_taken(group: Group, backends: Sequence[Backend], *, retry: bool) -> list[Backend]:
-    if not group.most:
+    if not group.among:
         if group.strict and len(backends) < group.size:
             message = f"The call needs {group.size} different backends, and {len(backends)} can take it."
             raise NoBackendError(message, code="too_few_backends")
-        # Fixed at the first binding, so that a retry cannot give one backend more than its share.
-        group.most = math.ceil(group.size / len(backends))
-    # One that has only been waiting takes the pool as it now is, as it would had it just arrived.
-    most = group.most if retry else max(group.most, math.ceil(group.size / len(backends)))
+        group.among = backends
+    # Shares grow as backends leave, as they would for a new call. One that only failed a try has not left.
+    left = max(len(backends), sum(backend.live for backend in group.among) if retry else 0)
+    most = math.ceil(group.size / min(left, len(group.among)))
     overlap = {b: max(group.taken[name] for name in names(b)) for b in backends if group.taken[b.name] < most}
     least = min(overlap.values(), default=None)
     if least is None or (group.strict and least):
