@@ -269,3 +269,18 @@ async def test_a_backend_that_the_file_took_over_and_dropped_can_be_added_again(
             (tmp_path / "llmgate.toml").write_text(text + listed)
             await gateway.reload()
         assert (await client.post("/admin/backends", json={"url": server.url, "name": "b"})).status_code == 201
+
+
+async def test_a_reload_of_an_empty_file_changes_nothing(tmp_path):
+    (path := tmp_path / "llmgate.toml").write_text(
+        'backends = ["127.0.0.1:1"]\nplugins = [{ use = "health", enabled = false }]'
+    )
+    gateway = Gateway.from_toml(path, open=True)
+    async with gateway.lifespan():
+        path.write_text("\n")
+        with pytest.raises(ConfigError, match=r"llmgate\.toml: it is empty"):
+            await gateway.reload()
+        assert len(gateway.pool) == 1
+        path.write_text("backends = []")
+        await gateway.reload()
+        assert not gateway.pool

@@ -137,6 +137,7 @@ async def bare_generator(self, call):
         ({"handle": bare_generator}, "@asynccontextmanager"),
         ({"admit": lambda self: None}, "only one may"),
         ({"endpoints": lambda self: ["/path"]}, "must return a list of Route"),
+        ({"endpoints": lambda self: {}["path"]}, "endpoints raised KeyError('path'), at line "),
         ({}, "has no hooks"),
     ],
 )
@@ -360,6 +361,8 @@ async def test_backends_must_be_a_list_of_them():
 
     with pytest.raises(ConfigError, match="backends must return a list of Backend"):
         await Gateway(plugins=[Careless()]).foresee()
+    with pytest.raises(ConfigError, match=r"'mine': backends raised KeyError\('url'\), at line \d+ of .*test_plugins"):
+        await Gateway(plugins=[plugin(backends=lambda self: {}["url"])]).foresee()
 
 
 async def test_a_waiting_call_takes_a_backend_that_a_plugin_adds():

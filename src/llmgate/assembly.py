@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from llmgate import catalog
-from llmgate.chain import Chain
+from llmgate.chain import Chain, blaming
 from llmgate.errors import ConfigError
 from llmgate.paths import Paths
 from llmgate.plugins import Plugin
@@ -55,7 +55,8 @@ class Assembly:
 
         added: list[tuple[str, object]] = []
         for step in self.chain.steps["endpoints"]:
-            routes = step.run()
+            with blaming(step, "endpoints"):
+                routes = step.run()
             added += [(step.plugin, route) for route in (routes if isinstance(routes, list | tuple) else [None])]
         self.paths = Paths([*added, *(("", endpoint) for endpoint in catalog.ENDPOINTS)], settings.passthrough)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import logging
 import operator
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import pluggy
@@ -37,6 +38,12 @@ class Step(Struct, frozen=True):
     @staticmethod
     async def settle(result: Any) -> Any:
         return await result if inspect.isawaitable(result) else result
+
+    async def listed(self, hook: str, kind: type[T], *arguments: Any) -> Sequence[T]:
+        answer = await self.settle(self.run(*arguments))
+        if not isinstance(answer, list | tuple) or not all(isinstance(item, kind) for item in answer):
+            raise ConfigError(f"plugin {self.plugin!r}: {hook} must return a list of {kind.__name__}.")
+        return answer
 
 
 class Chain:
@@ -68,14 +75,6 @@ class Chain:
         dispatch: CallNext = functools.partial(Dispatch, self)
         self.handle = functools.reduce(_handle_around, reversed(self.steps["handle"]), dispatch)
 
-    async def collect(self, hook: str, kind: type[T], *arguments: Any) -> list[T]:
-        """Every plugin's list, joined."""
-        found = {step.plugin: await step.settle(step.run(*arguments)) for step in self.steps[hook]}
-        for plugin, answer in found.items():
-            if not isinstance(answer, list | tuple) or not all(isinstance(item, kind) for item in answer):
-                raise ConfigError(f"plugin {plugin!r}: {hook} must return a list of {kind.__name__}.")
-        return [item for answer in found.values() for item in answer]
-
     async def reports(self, hook: str, *arguments: Any) -> dict[str, Any]:
         """Every plugin's answer or exception, by its name, since an operator still needs the others'."""
         found = {}
@@ -101,6 +100,19 @@ class Chain:
             if itself or len(at_home) == 1:
                 return (itself or at_home)[0].name
         return None
+
+
+@contextlib.contextmanager
+def blaming(step: Step, hook: str) -> Iterator[None]:
+    """For a hook that runs while the gateway is put together, where nobody is shown a traceback."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        last = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"at line {last.lineno} of {last.filename}"
+        raise ConfigError(f"plugin {step.plugin!r}: {hook} raised {error!r}, {where}.") from error
 
 
 class _Hooked:

@@ -17,6 +17,7 @@ from llmgate.assembly import Assembly
 from llmgate.backend import Backend
 from llmgate.call import Call
 from llmgate.caller import ANONYMOUS, Caller
+from llmgate.chain import blaming
 from llmgate.claim import Claim
 from llmgate.config import make_backends, make_settings, read_config
 from llmgate.errors import ConfigError, GatewayError, PluginError
@@ -35,6 +36,7 @@ logger = logging.getLogger("llmgate")
 
 BackendEntry = Backend | str | Mapping[str, Any]
 _CLEAN_UP_SECONDS = 5
+_HOOKS_OF_A_CALL = ("authenticate", "rewrite", "handle", "route", "admit", "attempt", "observe")
 _RAISED = "its hook raised; the log has the cause."
 
 
@@ -61,7 +63,7 @@ class Gateway:
         self._use(assembly)
         self._lifecycle = Lifecycle()
         self._front = Front(self, self._lifecycle)
-        self._reread: Callable[[], dict[str, Any]] | None = None
+        self._completed: Callable[[dict[str, Any]], dict[str, Any]] = dict
         self._retiring: set[Assembly] = set()
         self._keeper: asyncio.Task[None] | None = None
         self._warned = False
@@ -80,17 +82,16 @@ class Gateway:
         """Backends and plugins given here come after the file's; settings replace the file's."""
         source, backends, plugins = Path(path), list(backends), list(plugins)
 
-        def reread() -> dict[str, Any]:
-            found = read_config(source) | settings
+        def completed(written: dict[str, Any]) -> dict[str, Any]:
+            found = written | settings
             return found | {
                 "backends": found.get("backends", []) + backends,
                 "plugins": found.get("plugins", []) + plugins,
             }
 
         with _naming(source):
-            gateway = cls(**reread(), directory=source.parent)
-        gateway.source = source = source.absolute()
-        gateway._reread = reread
+            gateway = cls(**completed(read_config(source)), directory=source.parent)
+        gateway.source, gateway._completed = source.absolute(), completed
         return gateway
 
     @property
@@ -101,6 +102,11 @@ class Gateway:
     def providers(self, hook: str) -> list[str]:
         """The names of the plugins that have a hook, in the order that they run."""
         return [step.plugin for step in self._assembly.chain.steps[hook]]
+
+    @property
+    def chain(self) -> dict[str, list[str]]:
+        """The providers of each hook that a call passes through, in its order."""
+        return {hook: self.providers(hook) for hook in _HOOKS_OF_A_CALL}
 
     # Serving.
 
@@ -165,7 +171,8 @@ class Gateway:
         """The caller of this name, if an authenticator still knows it; with no name, all that they can list."""
         if not self._assembly.chain.authenticate:
             return [ANONYMOUS] if name in (None, ANONYMOUS.name) else []
-        return await self._assembly.chain.collect("callers", Caller, name)
+        steps = self._assembly.chain.steps["callers"]
+        return [caller for step in steps for caller in await step.listed("callers", Caller, name)]
 
     async def status(self) -> dict[str, Any]:
         """What each plugin reports, by its name."""
@@ -183,8 +190,10 @@ class Gateway:
 
     async def foresee(self) -> None:
         """Adds the backends that plugins would add at the start. Only for a gateway that will never be started."""
-        for backend in await self._assembly.chain.collect("backends", Backend):
-            self.pool.add(backend, backend.state)
+        for step in self._assembly.chain.steps["backends"]:
+            with blaming(step, "backends"):
+                for backend in await step.listed("backends", Backend):
+                    self.pool.add(backend, backend.state)
 
     # Starting, reloading and stopping.
 
@@ -230,13 +239,15 @@ class Gateway:
 
         Raises `ConfigError` and changes nothing if the file is bad.
         """
-        if self._reread is None or self.source is None:
+        if self.source is None:
             raise ConfigError("this gateway was not made from a file, so there is nothing to reload.")
         await self.start()
         async with self._reloading:
             old = self._assembly
             with _naming(self.source):
-                found = self._reread()
+                if not (written := read_config(self.source)):  # As a failed template or a full disk leaves it.
+                    raise ConfigError("it is empty. To remove every backend, write `backends = []`.")
+                found = self._completed(written)
                 backends = make_backends(found.pop("backends"), self.directory)
                 new = Assembly(load_plugins(found.pop("plugins"), self.directory, old.plugins), make_settings(found))
                 self._roster.check(backends)

@@ -46,7 +46,7 @@ async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_a
 
 
 async def test_a_kept_call_whose_caller_left_outlives_a_job_that_another_line_spoilt(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), window=0.5, max_calls=2) as test:
+    async with deferring(tmp_path, provider := Scripted(), window=2, max_calls=2) as test:
         provider.errors = lambda lines: [{"line": 2, "message": "No."}] if len(lines) == 2 else []
         provider.held = True
         kept = ask(test, headers=KEYED)

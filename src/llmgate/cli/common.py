@@ -11,7 +11,6 @@ from llmgate import Backend, ConfigError, Gateway, State, printable
 
 Run = Callable[[Namespace], int | None]
 DEFAULT_CONFIG = Path("llmgate.toml")
-_CHAIN_HOOKS = ("authenticate", "rewrite", "handle", "route", "admit", "attempt", "observe")
 
 
 def add_source(parser: ArgumentParser) -> None:
@@ -50,8 +49,8 @@ def describe(gateway: Gateway, *, probed: bool) -> Iterator[str]:
     if not gateway.pool:
         yield "  none yet: add [[backends]] to the file or give a URL, unless a plugin adds them at the start"
     yield "Chain"
-    for hook in _CHAIN_HOOKS:
-        if names := gateway.providers(hook):
+    for hook, names in gateway.chain.items():
+        if names:
             yield f"  {hook:12}  {' > '.join(names)}"
         elif hook == "authenticate":
             yield f"  {hook:12}  none: callers are anonymous"

@@ -19,8 +19,6 @@ from starlette.routing import Route
 from llmgate import Count, Endpoint, Gateway, Record, __version__, checked, hookimpl
 from llmgate.builtin.status.history import History
 
-_CHAIN_HOOKS = ("authenticate", "rewrite", "handle", "route", "admit", "attempt", "observe")
-
 
 class Status:
     """Serves a live page at /status, and its data at /admin/status."""
@@ -54,7 +52,7 @@ class Status:
             "queue": reports.get("slots", {}).get("waiting_by_caller", {}),
             "history": self._history.periods(),
             "calls": [_call(record) for record in reversed(self._recent)],
-            "chain": {hook: gateway.providers(hook) for hook in _CHAIN_HOOKS},
+            "chain": gateway.chain,
             "plugins": reports,
         }
         body = msgspec.json.encode(data, enc_hook=str)
