@@ -7,8 +7,10 @@ from dataclasses import dataclass
 
 import anyio
 import pytest
+from fastapi import FastAPI
+from fastapi.routing import APIRoute
 from starlette.responses import JSONResponse
-from starlette.routing import Route
+from starlette.routing import Mount, Route
 
 from llmgate import (
     Backend,
@@ -138,6 +140,7 @@ async def bare_generator(self, call):
         ({"admit": lambda self: None}, "only one may"),
         ({"endpoints": lambda self: ["/path"]}, "must return a list of Route"),
         ({"endpoints": lambda self: {}["path"]}, "endpoints raised KeyError('path'), at line "),
+        ({"endpoints": lambda self: [APIRoute("/path", lambda: 1)]}, "a Mount of a FastAPI app"),
         ({}, "has no hooks"),
     ],
 )
@@ -424,3 +427,12 @@ async def test_a_hook_that_owes_a_list_is_named_when_it_gives_none(wrong):
     assert await gateway.check() == ["Login: check must return a list of strings."]
     with pytest.raises(ConfigError, match="'Login': callers must return a list of Caller"):
         await gateway.callers()
+
+
+async def test_an_endpoint_may_be_a_mounted_fastapi_app():
+    def double(number: int):
+        return 2 * number
+
+    mount = Mount("/mine", FastAPI(routes=[APIRoute("/double", double)]))
+    async with rig(plugins=[plugin(endpoints=lambda self: [mount])]) as test:
+        assert (await test.client.get("/mine/double?number=21")).json() == 42

@@ -22,6 +22,8 @@ from llmgate.routes import ModelRoute
 if TYPE_CHECKING:
     from llmgate.gateway import Gateway
 
+_COUNTED = frozenset({"n", "n_cmpl", "prompt"})
+
 
 class Client:
     """The other end of a call. The core owns the connection; plugins make requests of it through this.
@@ -130,13 +132,13 @@ class Call(Struct, frozen=True, eq=False):
     def with_fields(self, **fields: Any) -> Call:
         """Sets fields of the body. The rest keeps its bytes."""
         model, stream = fields.pop("model", self.model), bool(fields.get("stream", self.stream))
-        return replace(self, body=self.body.edited(fields), model=model, stream=stream)
+        return replace(self, body=self.body.edited(fields), model=model, stream=stream)._recounted(fields)
 
     def without(self, *names: str) -> Call:
         """Removes fields from the body."""
         present = {name: UNSET for name in names if name in self.body}
         stream = self.route.streams if "stream" in present else self.stream
-        return replace(self, body=self.body.edited(present), stream=stream) if present else self
+        return replace(self, body=self.body.edited(present), stream=stream)._recounted(present) if present else self
 
     def with_max_tokens(self, most: int) -> Call:
         """Caps each choice's length, in every field that the server might read. Best used in `attempt`."""
@@ -166,6 +168,12 @@ class Call(Struct, frozen=True, eq=False):
     def as_fallback(self, model: str) -> Call:
         """The call as if the client had asked for `model`. Check `caller.may_use` first."""
         return replace(self, model=model, requested_model=model)
+
+    def _recounted(self, changed: Mapping[str, Any]) -> Call:
+        """A call that has yet to get its slots claims one for each answer that it now asks for."""
+        if self.lease is not None or not self.claim.slots or _COUNTED.isdisjoint(changed):
+            return self
+        return self.with_claim(slots=self.choices * self.prompts)
 
     def __repr__(self) -> str:
         return f"<Call {self.id} {self.path} model={self.model!r} caller={self.caller.name!r}>"

@@ -59,7 +59,7 @@ def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], director
     backends: dict[str, Backend] = {}
     for index, entry in enumerate(entries):
         where = f"backends[{index}]"
-        if isinstance(entry, Mapping) and (astray := entry.keys() & parameters(Settings).keys()):
+        if isinstance(entry, Mapping) and (astray := entry.keys() & {"plugins", *parameters(Settings)}):
             raise ConfigError(f"{where}: unknown key {min(astray)!r}. Move it above the file's first [[table]].")
         if isinstance(entry, str | Mapping):
             options = check_options(Backend, {"url": entry} if isinstance(entry, str) else entry, where, directory)
@@ -104,6 +104,8 @@ def _toml_hint(text: str, problem: str) -> str:
     """The line itself is not shown, since it may hold a key."""
     at = re.search(r"line (\d+)", problem)
     line = text.split("\n")[int(at[1]) - 1] if at else ""
+    if "immutable namespace" in problem and (table := re.match(r"\s*\[\[\s*(\w+)", line)):
+        return f" Write all of `{table[1]}` one way: as a list, or as [[{table[1]}]] tables."
     if re.search("[\u201c\u201d\u2018\u2019]", line):
         return ' Use straight quotes ("), not curly ones.'
     if "\u00a0" in line:

@@ -159,13 +159,18 @@ class Gateway:
     async def models(self, call: Call) -> list[dict[str, Any]]:
         """The models that a call's caller may use, under the names that it would ask for."""
         entries: list[dict[str, Any]] = [
-            {"id": model, "model": model, "backends": backends} for model, backends in self.pool.models().items()
+            {"id": self._name_for(call.caller, model), "model": model, "backends": backends}
+            for model, backends in self.pool.models().items()
         ]
         for step in self._assembly.chain.steps["models"]:
             entries = await step.settle(step.run(call, entries))
             if not isinstance(entries, list) or not all(isinstance(e, dict) and "id" in e for e in entries):
                 raise PluginError(step.plugin, "models must return a list of dicts, each with an 'id'")
         return [{"model": entry["id"], "backends": []} | entry for entry in entries if call.caller.may_use(entry["id"])]
+
+    def _name_for(self, caller: Caller, model: str) -> str:
+        """A caller may be allowed `llama3`, which the server lists as `llama3:latest`."""
+        return model if caller.may_use(model) else next(filter(caller.may_use, self.pool.names(model)), model)
 
     async def callers(self, name: str | None = None) -> list[Caller]:
         """The caller of this name, if an authenticator still knows it; with no name, all that they can list."""

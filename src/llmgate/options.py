@@ -118,6 +118,10 @@ def convert(value: Any, hint: Any, where: str, directory: Path | None = None) ->
         return msgspec.convert(value, hint, strict=False, dec_hook=custom)
     except msgspec.ValidationError as error:
         problem, _, path = str(error).replace(" | null`", "`").partition(" - at `$")
+        if path.startswith("[...]") and isinstance(value, dict):  # msgspec does not say which key.
+            for key in value if len(value) > 1 else ():
+                convert({key: value[key]}, hint, where, directory)
+            path = path.replace("[...]", f".{next(iter(value))}", 1)
         for technical, plain in _WORDS.items():
             problem = problem.replace(technical, plain)
         problem = re.sub(r"^Expected", "expected", problem).rstrip(".")

@@ -44,7 +44,10 @@ class Paths:
                 for spelling in (item.path, _other_spelling(item.path)):
                     self.gated.setdefault(spelling.lower(), item)
             elif isinstance(item, Endpoint | BaseRoute):
-                self.endpoints.append(item if isinstance(item, Endpoint) else Endpoint(item))
+                self.endpoints.append(endpoint := item if isinstance(item, Endpoint) else Endpoint(item))
+                if type(endpoint.route).__module__.startswith("fastapi."):
+                    fix = "Give Starlette's Route, or a Mount of a FastAPI app."
+                    raise ConfigError(f"plugin {plugin!r}: FastAPI's routes work only inside its app. {fix}")
             else:
                 raise ConfigError(f"plugin {plugin!r}: endpoints must return a list of Route, Endpoint or ModelRoute.")
 

@@ -262,3 +262,9 @@ async def test_a_fallback_that_is_down_does_not_cost_the_first_model_its_retry()
         assert (await test.chat()).json()["model"] == "sim"
         await test.idle()
         assert "fallback" not in test.records[-1].notes
+
+
+async def test_small_contexts_do_not_use_up_the_retries():
+    async with rig(*(SimulatedServer(context=size) for size in (10, 20, 30, 4000))) as test:
+        assert (await test.chat("word " * 50)).headers["x-llmgate-backend"] == "d"
+        assert [attempt.failure for attempt in test.records[0].attempts] == ["overflow"] * 3 + [None]

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llmgate import hookimpl
 from llmgate.builtin.fanout.merge import Merger
 from llmgate.builtin.fanout.ranges import Unassigned
 from llmgate.protocol import assemble_completion
@@ -202,3 +203,15 @@ async def test_a_400_in_the_middle_of_a_parts_stream_does_not_repeat_its_text():
     async with raw_rig(server) as test:
         reply = await test.chat(n=2, stream=True)
         assert (reply.text.count("Hello"), "No." in reply.text) == (1, True)
+
+
+@pytest.mark.parametrize(("asked", "made"), [(1, 2), (3, 1)])
+async def test_an_n_that_a_plugin_sets_counts_as_the_clients_would(asked, made):
+    class SetsN:
+        @hookimpl
+        def rewrite(self, call):
+            return call.with_fields(n=made) if made > 1 else call.without("n")
+
+    async with rig(SimulatedServer(slots=1), SimulatedServer(slots=1), plugins=[SetsN()]) as test:
+        assert len((await test.chat(n=asked)).json()["choices"]) == made
+    assert sum(len(server.requests) for server in test.servers) == made

@@ -65,3 +65,10 @@ async def test_no_spelling_gets_past_the_check(fields):
 async def test_with_no_authenticator_the_backend_judges_an_unknown_id():
     async with rig() as test, openai_client(test.url) as sdk:
         assert await respond(sdk, False, previous_response_id="resp_from_before_a_restart")
+
+
+async def test_a_follow_up_for_a_model_that_its_backend_lacks_is_not_worth_retrying():
+    servers = SimulatedServer(kind="vllm"), SimulatedServer(["other"], kind="vllm")
+    async with rig(*servers) as test, openai_client(test.url) as sdk:
+        with pytest.raises(openai.BadRequestError, match=r"lacks 'other'\. Send the whole conversation"):
+            await sdk.responses.create(model="other", input="More", previous_response_id=await respond(sdk, False))

@@ -166,8 +166,10 @@ async def test_a_limit_on_a_models_short_name_holds_for_its_listed_one():
 async def test_a_fallbacks_tokens_are_charged_to_the_model_that_served():
     plugins = [limits(models={"big": {"tokens_per_day": 300}}), {"use": "failover", "fallbacks": {"sim": ["big"]}}]
     async with rig(SimulatedServer(answer=Refusal(500)), SimulatedServer(["big"]), plugins=plugins) as test:
-        assert [(await test.chat("word " * 200)).status_code for _ in range(3)] == [200] * 3
-        assert await statuses(test, 1, model="big") == [429]
+        assert [(await test.chat("word " * 200)).status_code for _ in range(2)] == [200, 500]
+        refused, used = await test.chat(model="big"), test.records[0].usage
+        assert refused.status_code == 429
+        assert f"{used.prompt_tokens + used.completion_tokens} are in use" in refused.text
 
 
 async def test_an_image_is_not_reserved_by_its_bytes_and_two_listings_count_apart():
@@ -175,3 +177,24 @@ async def test_an_image_is_not_reserved_by_its_bytes_and_two_listings_count_apar
     plugins = [limits(name=name, tokens_per_day=10_000, calls_per_minute=3) for name in "ab"]
     async with rig(plugins=plugins) as test:
         assert await statuses(test, 4, messages=[{"role": "user", "content": [image]}]) == [200, 200, 200, 429]
+
+
+@pytest.mark.parametrize("cap", [{"calls_per_minute": 1}, {"tokens_per_day": 300}])
+@pytest.mark.parametrize("fields", [{}, {"redundancy": 2, "max_tokens": 140}])
+async def test_a_fallback_must_pass_its_own_caps_once_for_a_call(cap, fields):
+    servers = (
+        SimulatedServer(answer=Refusal(500)),
+        SimulatedServer(["paid"], answer="word " * 60),
+        SimulatedServer(["free"]),
+    )
+    failover = {"use": "failover", "retries": 0, "fallbacks": {"sim": ["paid", "free"]}}
+    async with rig(*servers, plugins=[{"use": "limits", "models": {"paid": cap}}, failover, "vote"]) as test:
+        assert [(await test.chat(**fields)).json()["model"] for _ in range(2)] == ["paid", "free"]
+        assert len(servers[1].requests) == fields.get("redundancy", 1)
+
+
+async def test_a_fallbacks_calls_at_once_are_freed_when_the_call_ends():
+    servers = SimulatedServer(answer=Refusal(500)), SimulatedServer(["paid"])
+    failover = {"use": "failover", "retries": 0, "fallbacks": {"sim": ["paid"]}}
+    async with rig(*servers, plugins=[{"use": "limits", "models": {"paid": {"calls_at_once": 1}}}, failover]) as test:
+        assert [(await test.chat()).status_code for _ in range(3)] == [200] * 3

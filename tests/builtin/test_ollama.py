@@ -4,7 +4,7 @@ import contextlib
 import ollama
 import pytest
 
-from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, rig, until
+from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, rig, until
 from tests.support import HELLO, fronting
 
 KEYS = {"use": "auth", "keys": [{"name": "all", "key": "all"}, {"name": "few", "key": "few", "models": ["home/a*"]}]}
@@ -59,3 +59,24 @@ async def test_a_gateway_behind_a_gateway_is_not_taken_for_ollama(models):
     async with rig(SimulatedServer(models)) as inner, fronting(inner.url) as outer:
         assert [backend.kind for backend in outer.gateway.pool] == ["openai"]
         assert (await inner.client.get("/api/tags")).json() == {"models": []}
+
+
+async def test_a_model_is_one_model_with_and_without_latest():
+    server = SimulatedServer(["a:latest", "b:latest"], kind="ollama")
+    plugins = [
+        {"use": "auth", "keys": [{"name": "ann", "key": "ann", "models": ["a", "a:latest", "b", "gpt"]}]},
+        {"use": "prefix", "aliases": {"gpt": "a"}},
+        {"use": "vote", "models": {"b:latest": 2}},
+        {"use": "failover", "retries": 0, "fallbacks": {"a": ["b"]}},
+    ]
+    async with rig(server, plugins=plugins) as test:
+        test.client.headers["authorization"] = "Bearer ann"
+        assert [entry["id"] for entry in (await test.client.get("/v1/models")).json()["data"]] == [
+            "a:latest",
+            "b",
+            "gpt",
+        ]
+        assert "x-llmgate-vote" in (await test.chat(model="b")).headers
+        server.script(Refusal(500))
+        assert (await test.chat(model="a:latest")).json()["model"] == "b"
+        assert await test.gateway.check() == []

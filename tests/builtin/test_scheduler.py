@@ -393,3 +393,11 @@ class Machine(RuleBasedStateMachine):
 
 TestMachine = Machine.TestCase
 TestMachine.settings = settings(max_examples=120, stateful_step_count=40)
+
+
+def test_a_group_that_has_started_has_no_wait_limit():
+    bench, begun, unbegun = Bench(a=1), Group(2), Group(2)
+    first, second, other = (bench.submit(group=group) for group in (begun, begun, unbegun))
+    bench.wait(bench.scheduler.policy.wait_seconds + 1)
+    bench.scheduler.release(first)
+    assert (at(second), other.error.code) == ("a", "queue_timeout")

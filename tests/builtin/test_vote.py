@@ -246,9 +246,11 @@ async def test_one_servers_nonsense_costs_only_its_own_ballot(nonsense):
 
 
 async def test_ballots_that_only_reason_do_not_outvote_an_answer():
-    async with rig(*saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), "42"), plugins=["vote"]) as test:
-        reply = await test.chat(redundancy=3)
-        assert (reply.json()["choices"][0]["message"]["content"], reply.headers["x-llmgate-vote"]) == ("42", "1/3")
+    async with rig(
+        *saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), *["<think>Hm"] * 2, "42"), plugins=["vote"]
+    ) as test:
+        reply = await test.chat(redundancy=5)
+        assert (said(reply), reply.headers["x-llmgate-vote"]) == ("42", "1/5")
 
 
 @pytest.mark.parametrize(

@@ -65,6 +65,13 @@ async def test_every_dialect(pair, llama):
             assert len(test.records[-1].attempts) == 1
 
 
+async def test_replies_show_the_name_that_the_operator_gave(pair):
+    async with fronting({"url": pair[0].url, "models": ["ours"]}) as test, openai_client(test.url) as sdk:
+        asked = {"model": "ours", "messages": HELLO, "max_tokens": 3}
+        assert (await sdk.chat.completions.create(**asked)).model == "ours"
+        assert {chunk.model async for chunk in await sdk.chat.completions.create(**asked, stream=True)} == {"ours"}
+
+
 async def test_twenty_calls_at_once_never_overfill_a_server(pair):
     async with before(pair) as (test, sdk):
         prompts = [[{"role": "user", "content": f"Count from {number}."}] for number in range(20)]

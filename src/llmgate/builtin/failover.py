@@ -27,6 +27,7 @@ from llmgate import (
 
 # After these, the same backend is worth another try if there is no other.
 _TRANSIENT = (Failure.SERVER, Failure.BUSY, Failure.PATH)
+_ONLY_THIS_MODEL = ("model_not_found", "route_not_found", "queue_full", "rate_limit_exceeded")
 _MOST_DEATHS = 2
 
 
@@ -57,7 +58,8 @@ class Failover:
         if not gateway.pool or not all(backend.known for backend in gateway.pool):
             return []
         named = {model for models in self.fallbacks.values() for model in models}
-        return [f"no backend has the fallback {model!r}." for model in sorted(named - gateway.pool.models().keys())]
+        missing = [model for model in named if not any(backend.serves(model) for backend in gateway.pool)]
+        return [f"no backend has the fallback {model!r}." for model in sorted(missing)]
 
 
 class _Tries(Struct, eq=False):
@@ -93,7 +95,8 @@ class _Plan:
     def __init__(self, plugin: Failover, call: Call) -> None:
         self._plugin = plugin
         self._call = call
-        listed = plugin.fallbacks.get(call.requested_model) or plugin.fallbacks.get(call.model, ())
+        names = call.requested_model, call.model, *call.gateway.pool.names(call.model)
+        listed = next(filter(None, map(plugin.fallbacks.get, names)), ())
         self._fallbacks = [model for model in listed if call.caller.may_use(model)]
         self._avoid: set[str] = set()
         self._transient: dict[str, BackendError] = {}
@@ -112,7 +115,7 @@ class _Plan:
         if isinstance(error, BackendError) and error.backend is not None:
             if not self._may_retry(error, error.backend.name):
                 self._fall_back(error)
-        elif isinstance(error, NoBackendError) or error.code in ("model_not_found", "route_not_found", "queue_full"):
+        elif isinstance(error, NoBackendError) or error.code in _ONLY_THIS_MODEL:
             if error.code == "no_backend" and self._transient and not self._fallbacks:
                 pause = self._try_the_same_again()
             elif self._way_back and not self._fallbacks and error.code not in ("queue_full", "queue_timeout"):
@@ -143,8 +146,8 @@ class _Plan:
             self._transient.clear()
         elif error.failure in _TRANSIENT:
             self._transient[backend] = error
-        if error.failure is Failure.UNREACHABLE:
-            return self._plugin.retries > 0  # It never saw the call and is now evicted, so this try was free.
+        if error.failure in (Failure.UNREACHABLE, Failure.OVERFLOW):
+            return self._plugin.retries > 0  # It did no work, and will not be tried again, so this try was free.
         self._failures[backend] += 1
         self._spent.add((backend, self._failures[backend]))
         return len(self._spent) <= self._plugin.retries

@@ -6,10 +6,23 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from llmgate import Backend, Call, CallNext, GatewayError, Reply, Replying, Seconds, Stage, checked, hookimpl
+from llmgate import (
+    Backend,
+    Call,
+    CallNext,
+    GatewayError,
+    NoBackendError,
+    Reply,
+    Replying,
+    Seconds,
+    Stage,
+    checked,
+    hookimpl,
+)
 from llmgate.protocol import RESPONSES, Event
 
 _LONGEST_ID = 500
+_SEND_IT_ALL = "Send the whole conversation in `input`"
 
 
 class Followups:
@@ -34,7 +47,7 @@ class Followups:
     async def _respond(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         if (previous := call.get("previous_response_id")) is not None:
             call = await _pinned(call, previous)
-        async with call_next(call) as reply:
+        async with _from_its_holder(call, call_next) as reply:
             if reply.backend is None or call.get("store") is False:
                 yield reply
             elif reply.stream is None:
@@ -56,6 +69,19 @@ class Followups:
         return True
 
 
+@asynccontextmanager
+async def _from_its_holder(call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    try:
+        async with call_next(call) as reply:
+            yield reply
+    except NoBackendError:
+        holder = next((backend for backend in call.gateway.pool if backend.key == call.notes.get("followups")), None)
+        if holder is None or not holder.live or holder.serves(call.model):
+            raise
+        # Trying again would not help.
+        raise _refusal(f"names a response whose server lacks {call.requested_model!r}. {_SEND_IT_ALL}") from None
+
+
 async def _pinned(call: Call, previous: object) -> Call:
     if not isinstance(previous, str) or len(previous) > _LONGEST_ID:
         raise _refusal(f"must be a string of at most {_LONGEST_ID} characters")
@@ -64,7 +90,7 @@ async def _pinned(call: Call, previous: object) -> Call:
         return call.with_notes(followups=holder)
     if not holder and not call.gateway.providers("authenticate"):
         return call  # There is only one caller, so the backend may be asked.
-    message = f"Previous response with id {previous!r} not found. Send the whole conversation in `input`."
+    message = f"Previous response with id {previous!r} not found. {_SEND_IT_ALL}."
     raise GatewayError(400, message, code="previous_response_not_found", param="previous_response_id")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import math
 import time
@@ -58,6 +59,16 @@ class Cap(Struct, frozen=True):
         return "tokens" if self.option.startswith("tokens") else "requests"
 
 
+class _Tab(Struct):
+    """What one call holds: for the model that it asked for, and later for each that it fell back to."""
+
+    model: str
+    caps: dict[Quota, Cap]
+    first: Hold
+    later: list[Hold] = []
+    turn: asyncio.Lock | None = None
+
+
 class RateLimits:
     """Limits each caller's calls at once, calls a minute, and tokens a minute and a day."""
 
@@ -90,6 +101,7 @@ class RateLimits:
         self._assumed_output = assumed_output
         self._quotas: dict[str, dict[Quota, Cap]] = {}
         self._name = ""
+        self._tab_key = f"limits/{id(self)}"
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
@@ -98,18 +110,41 @@ class RateLimits:
 
     @asynccontextmanager
     async def _counted(self, call: Call, call_next: CallNext, caps: dict[Quota, Cap]) -> AsyncIterator[Reply]:
-        rates, (hold, caps) = call.gateway.stores.rates, self._hold(call, caps)
-        of_tokens = {quota: cap for quota, cap in caps.items() if cap.unit == "tokens"}
+        rates, (hold, held) = call.gateway.stores.rates, self._hold(call, caps)
+        of_tokens = {quota: cap for quota, cap in held.items() if cap.unit == "tokens"}
+        tab = call.shared[self._tab_key] = _Tab(call.model, caps, hold)
         try:
             if not await rates.reserve(hold):
-                raise _refusal(hold, caps)
+                raise _refusal(hold, held)
             async with call_next(call.with_metering() if of_tokens else call) as reply:
-                yield reply.with_headers(_headers(hold, caps))
+                yield reply.with_headers(_headers(hold, held))
         except BackendError as error:
-            error.headers |= _headers(hold, caps)
+            error.headers |= _headers(hold, held)
             raise
         finally:
             rates.settle(hold, {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
+            for later in tab.later:  # The first hold has charged their tokens.
+                rates.settle(later, {quota: 0 for quota in later.amounts if caps[quota].unit == "tokens"})
+
+    @hookimpl
+    def attempt(self, call: Call, call_next: CallNext) -> Replying:
+        tab: _Tab | None = call.shared.get(self._tab_key)
+        return call_next(call) if tab is None or call.model == tab.model else self._fallen_back(call, call_next, tab)
+
+    @asynccontextmanager
+    async def _fallen_back(self, call: Call, call_next: CallNext, tab: _Tab) -> AsyncIterator[Reply]:
+        """Another model than the one that was admitted must pass its own caps, once for the whole call."""
+        tab.turn = tab.turn or asyncio.Lock()
+        async with tab.turn:
+            rates, (hold, held) = call.gateway.stores.rates, self._hold(call, tab.caps)
+            passed = {quota for earlier in (tab.first, *tab.later) for quota in earlier.amounts}
+            hold.amounts = {quota: amount for quota, amount in hold.amounts.items() if amount and quota not in passed}
+            tab.later.append(hold)
+            if hold.amounts and not await rates.reserve(hold):
+                rates.settle(tab.later.pop(), {})
+                raise _refusal(hold, held)
+        async with call_next(call) as reply:
+            yield reply
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:

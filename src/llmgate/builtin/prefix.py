@@ -53,9 +53,9 @@ class Prefix:
         return _tagged(backends, wanted) if wanted else backends
 
     @hookimpl
-    def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def models(self, call: Call, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Lists each name that `rewrite` would take to a model, and no other."""
-        entries = {entry["id"]: entry for entry in models}
+        entries, pool = {entry["id"]: entry for entry in models}, call.gateway.pool
         names = [*entries, *self._aliases]
         for rule in self._rules:
             names += [rule.match + name.removeprefix(rule.replace) for name in entries if name.startswith(rule.replace)]
@@ -64,7 +64,7 @@ class Prefix:
             found = self._resolve(name)
             if found is None and not self._require:
                 shown.append(entries[name])
-            elif found is not None and (entry := entries.get(found[0])):
+            elif found is not None and (entry := entries.get(found[0]) or entries.get(pool.names(found[0])[0])):
                 backends = _tagged(entry.get("backends", []), tuple(found[1].items()))
                 if backends or not found[1]:
                     shown.append(entry | {"id": name, "backends": backends})

@@ -118,12 +118,14 @@ class Exchange(Struct, eq=False):
         raise StopAsyncIteration
 
     def _request(self) -> UpstreamRequest:
-        call, body = self._call, self._call.body
-        theirs = self._link.backend.models.get(call.model, call.model)
-        self._shown_model = call.requested_model if call.requested_model != theirs else ""
+        call, body, backend = self._call, self._call.body, self._link.backend
+        theirs = backend.models.get(call.model, call.model)
+        # llama.cpp takes any name that the operator gave, and answers with its own, often a file's path.
+        if call.requested_model != theirs or (backend.kind == "llama.cpp" and backend.options["models"]):
+            self._shown_model = call.requested_model
         if theirs and theirs != call.record.requested_model and (call.route.gated or "model" in body):
             body = body.edited({"model": theirs})
-        if call.metered and (asking := _asking_for_usage(call, self._link.backend)):
+        if call.metered and (asking := _asking_for_usage(call, backend)):
             body, self._hides_usage = body.edited(asking), True
         headers = _picked(call.headers.raw, call.gateway.forwarded_headers)
         headers[b"x-request-id"] = call.record.id.encode()

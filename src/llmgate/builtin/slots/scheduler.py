@@ -251,5 +251,6 @@ class Scheduler:
             self._turns.join(ticket, self._front(ticket))
 
     def _deadline(self, ticket: Ticket) -> float:
-        unbounded = ticket.level == BACKGROUND or ticket.claim.started
-        return math.inf if unbounded else ticket.arrived + self.policy.wait_seconds
+        claim = ticket.claim
+        started = claim.started or (claim.group is not None and any(claim.group.taken.values()))
+        return math.inf if started or ticket.level == BACKGROUND else ticket.arrived + self.policy.wait_seconds

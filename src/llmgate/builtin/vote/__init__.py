@@ -81,7 +81,7 @@ class Vote:
         if call.route is _REQUEST_CHAT and call.stream:
             raise _invalid("/v1/request does not stream. For a stream, send `redundancy` to /v1/chat/completions.")
         if asked is None:
-            names = (call.requested_model, call.model)
+            names = (call.requested_model, *call.gateway.pool.names(call.model)) if self._models else ()
             defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
             asked = next(defaults, _REQUEST_SIZE if call.route is _REQUEST_CHAT else 1)
         if type(asked) is not int or asked < 1:

@@ -8,8 +8,8 @@ from typing import Any
 
 from llmgate.protocol import loads
 
-# A template may open the block in the prompt, so that only its end shows.
-_REASONING = re.compile(r"\A.*?</think(?:ing)?>", re.DOTALL)
+# A template may open the block in the prompt, so that only its end shows; one that was cut off has no end.
+_REASONING = re.compile(r"\A.*?</think(?:ing)?>|\A\s*<think(?:ing)?>.*", re.DOTALL)
 _FENCED = re.compile(r"\A```(?:json)?\s*(.*?)```\Z", re.DOTALL)
 
 
