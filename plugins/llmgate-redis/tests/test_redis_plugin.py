@@ -146,6 +146,15 @@ async def test_a_reload_with_new_options_keeps_running_calls_counted(fleet, stor
     await until(lambda: store.held(namespace) == 0)
 
 
+async def test_an_admins_reload_moves_every_worker_to_a_new_namespace(fleet, store, configure):
+    await fleet.server(slots=1)
+    auth = {"use": "auth", "keys": [{"name": "ops", "key": "ops", "admin": True}]}
+    workers = [await fleet.serve(Gateway.from_toml(configure(store.plugin()), plugins=[auth])) for _ in range(2)]
+    configure(store.plugin(namespace="moved"))
+    assert (await workers[0].client.post("/admin/reload", headers={"x-api-key": "ops"})).status_code == 200
+    await until(lambda: [worker.report["namespace"] for worker in workers] == ["moved"] * 2)
+
+
 async def test_a_reload_with_a_wrong_url_changes_nothing(fleet, store, configure):
     await fleet.server(slots=1)
     worker = await fleet.serve(Gateway.from_toml(configure(store.plugin(on_outage="refuse"))))

@@ -7,7 +7,7 @@ import logging
 import re
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from anyio.abc import TaskGroup
@@ -92,12 +92,16 @@ class Admin:
         return JSONResponse(backend.describe())
 
     async def _reload(self, request: Request) -> JSONResponse:
+        self._reloaded, told = secrets.token_hex(8).encode(), False
+        with suppress(GatewayError):  # First, since the new file may move this worker to another store.
+            await self._put(_RELOADED, self._reloaded)
+            told = True
         try:
             await self._gateway.reload()
         except ConfigError as error:
             raise GatewayError(400, f"{error} The old configuration stays.", code="invalid_config") from None
-        self._reloaded = secrets.token_hex(8).encode()
-        await self._put(_RELOADED, self._reloaded)
+        if not told:
+            await self._put(_RELOADED, self._reloaded)
         return JSONResponse({"reloaded": True, "warnings": await self._gateway.check()})
 
     def _checked(self, options: dict[str, Any]) -> Backend:
