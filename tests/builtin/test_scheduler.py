@@ -401,3 +401,12 @@ def test_a_group_that_has_started_has_no_wait_limit():
     bench.wait(bench.scheduler.policy.wait_seconds + 1)
     bench.scheduler.release(first)
     assert (at(second), other.error.code) == ("a", "queue_timeout")
+
+
+def test_work_that_leaves_slots_free_may_start_a_cold_pool():
+    bench = Bench(a=1)
+    bench.backends["a"].state = State.COLD
+    first, second = (bench.submit(level=BACKGROUND, leave_free=1) for _ in range(2))
+    bench.backends["a"].state = State.READY
+    bench.scheduler.release(first)
+    assert (bench.bound, at(second)) == ([first], None)

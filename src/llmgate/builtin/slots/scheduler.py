@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Container, Sequence
 
-from llmgate import Backend, GatewayError, Group, NoBackendError
+from llmgate import Backend, GatewayError, Group, NoBackendError, State
 from llmgate.builtin.slots.offers import names, offers
 from llmgate.builtin.slots.shares import Room, Turns
 from llmgate.builtin.slots.station import Station
@@ -134,6 +134,8 @@ class Scheduler:
 
     def _spare_for(self, ticket: Ticket) -> int:
         own = [backend for backend in ticket.backends if backend.overflow_after is None] or ticket.backends
+        if all(backend.state is State.COLD and not self.stations[backend].used for backend in own):
+            return 1  # Until a call has started a server, nobody knows how many slots it has.
         return sum(max(self.stations[backend].room(ticket.model), 0) for backend in own) - ticket.claim.leave_free
 
     def _settle(self, now: float) -> None:
