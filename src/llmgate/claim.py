@@ -36,6 +36,8 @@ class Claim(Struct, kw_only=True):
     """Whether it would rather have fewer slots now. The lease says how many it got."""
     copies: int = 1
     """How many times a plugin further in will make the whole call, as a vote does. It says so in `rewrite`."""
+    task: str | None = None
+    """Names work that may have to be sent again, such as a batch's line, so that it is paid for once."""
     priority: int | None = None
     """None stands for the caller's own."""
     background: bool = False

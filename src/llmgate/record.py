@@ -39,6 +39,8 @@ class Attempt(Struct):
     """In the queue."""
     shares: Sequence[tuple[str, str | None, float]] = ()
     """Who did the work: the backend or each of its members, with its owner and its weight."""
+    task: str | None = None
+    """The claim's. An earlier call's attempts with the same one were at the same work."""
     first_event: float | None = None
     """From sending to the first event of the answer."""
     duration: float = 0.0

@@ -83,6 +83,16 @@ async def test_a_jobs_deferred_lines_are_paid_for_once_across_a_restart(tmp_path
             assert (await answers(sdk, await ended(sdk, batch)), len(provider.jobs)) == (echoes(3), 1)
 
 
+@pytest.mark.parametrize(("fault", "answered"), [(503, 1), (413, 0)])
+async def test_a_jobs_deferred_line_outlasts_an_outage_but_not_a_refusal(tmp_path, fault, answered):
+    provider = Scripted()
+    provider.faults["upload"] += [fault] * 4
+    async with serve(provider.app, lifespan="off") as hosted:
+        async with batching(tmp_path, plugins=[RULE, deferred(hosted.url)]) as (_, sdk):
+            batch = await ended(sdk, await start(sdk, numbered(1, model="batch/big")))
+    assert (batch.request_counts.completed, batch.request_counts.failed) == (answered, 1 - answered)
+
+
 async def test_a_kept_answer_expires(tmp_path):
     async with deferring(tmp_path, provider := Scripted(), keep=0.05) as test, asyncio.timeout(10):
         while len(provider.jobs) < 2:

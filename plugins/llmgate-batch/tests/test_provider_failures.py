@@ -166,7 +166,8 @@ async def test_a_job_that_cannot_be_submitted_says_why_and_may_be_asked_for_agai
     async with deferring(tmp_path, provider := Scripted()) as test:
         provider.faults[step] += [status] * tries
         reply = await ask(test, headers={"idempotency-key": "k"})
-        assert (said(reply), "x-should-retry" in reply.headers) == ((502, "batch_not_submitted"), False)
+        assert said(reply) == (502 if tries == 1 else 503, "batch_not_submitted")
+        assert "x-should-retry" not in reply.headers
         assert (f"answered {status}: No {step}" in reply.text, provider.asked[step]) == (True, tries)
         await tidied(test, provider)
         assert said(await ask(test, headers={"idempotency-key": "k"})) == "Hello"

@@ -5,7 +5,7 @@ import openai
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from llmgate import Caller, cli
+from llmgate import Caller, Claim, cli
 from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, until
 
 FIVE = "one two three four five"
@@ -122,3 +122,22 @@ def test_the_command_does_not_take_a_missing_file_for_an_empty_ledger(sqlite, ca
     assert cli.main(["ledger", "verify", "--config", str(sqlite.config())]) == 1
     assert "there is no ledger at" in capsys.readouterr().err
     assert not (sqlite.folder / "ledger.db").exists()
+
+
+async def test_a_task_pays_only_what_it_has_not_paid_before(store):
+    async def run(name, answer, task):
+        server.script(answer)
+        async with bank.gateway.submit(
+            "/v1/chat/completions", chat_body(), caller=Caller(name), claim=Claim(task=task)
+        ):
+            pass
+
+    async with store.gateway(server := SimulatedServer()) as bank:
+        for answer in ("a b", "a b c d e", "a b c"):
+            await run("ann", answer, "one")
+        assert await bank.wallet() == (-5, 5, 0)
+        await run("ann", "a b", "one")
+        await run("ann", "a b", "two")
+        await run("bob", "a b", "one")
+        assert (await bank.wallet(), await bank.wallet("bob")) == ((-7, 7, 0), (-2, 2, 0))
+    assert (store.sql("SELECT max(waived) FROM ledger_entries"), store.discrepancies()) == ([(0,)], [])

@@ -53,6 +53,10 @@ async def test_check_names_what_has_no_price_no_key_or_no_authenticator():
         "ledger: no key is named 'anne'.",
         "ledger: the model 'm' has no price, so it is free.",
     ]
+    prices = {name: {"input": 1, "output": 1} for name in ("*", "batch/m")}
+    assert await Gateway(backends, [Ledger(prices=prices)]).check() == [
+        "ledger: the price for 'batch/m' fits no model. Prices go by the pool's names."
+    ]
     assert "share the account" in (await Gateway(backends, [Ledger(prepaid=True)]).check())[-1]
 
 

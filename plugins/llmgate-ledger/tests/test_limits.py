@@ -78,19 +78,36 @@ class IgnoresTheCap:
         return call_next(call.without("max_tokens"))
 
 
+async def test_output_beyond_the_cap_is_not_charged(store):
+    async with store.gateway(SimulatedServer(answer=LONG), prepaid=True, plugins=[IgnoresTheCap()]) as bank:
+        await bank.fund(30)
+        assert (await bank.chat(max_tokens=5)).json()["usage"]["completion_tokens"] == 100
+        assert await bank.wallet() == (25, 5, 0)
+
+
+class LinksToMore:
+    """As a link to an image does, it makes the prompt far longer than the body."""
+
+    @hookimpl
+    def attempt(self, call, call_next):
+        return call_next(call.with_fields(messages=[{"role": "user", "content": "word " * call.get("more", 1)}]))
+
+
 async def test_a_call_that_outgrows_its_reservation_takes_nothing_that_is_reserved_or_not_there(store):
     server = SimulatedServer()
-    server.script(Answer("a b c d", hold=(hold := asyncio.Event())), LONG)
-    async with store.gateway(server, prepaid=True, plugins=[IgnoresTheCap()]) as bank:
-        await bank.fund(30)
-        running = asyncio.create_task(bank.chat(max_tokens=4))
+    server.script(Answer(hold=(hold := asyncio.Event())))
+    prices = {"sim": {"input": 1_000_000, "output": 0}}
+    async with store.gateway(server, prepaid=True, prices=prices, plugins=[LinksToMore()]) as bank:
+        await bank.fund(300)
+        running = asyncio.create_task(bank.chat())
         await until(lambda: server.active)
-        await bank.chat(max_tokens=1)
-        assert await bank.wallet() == (4, 26, 4)
+        _, _, reserved = await bank.wallet()
+        large = (await bank.chat(more=1000)).json()["usage"]["prompt_tokens"]
+        assert await bank.wallet() == (reserved, 300 - reserved, reserved)
         hold.set()
-        await running
-        assert await bank.wallet() == (0, 30, 0)
-    assert store.sql("SELECT max(waived) FROM ledger_entries") == [(74 * money.ONE,)]
+        small = (await running).json()["usage"]["prompt_tokens"]
+        assert await bank.wallet() == (reserved - small, 300 - reserved + small, 0)
+    assert store.sql("SELECT max(waived) FROM ledger_entries") == [((large - 300 + reserved) * money.ONE,)]
     assert store.discrepancies() == []
 
 

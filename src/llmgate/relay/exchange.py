@@ -58,7 +58,7 @@ class Exchange(Struct, eq=False):
         self._link, self._epoch = call.gateway.pool.enter(backend)
         self._meter = call.route.dialect.meter()
         self._began = monotonic()
-        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares)
+        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, call.claim.task)
         call.record.attempts.append(self._attempt)
         try:
             await call.keep_step()

@@ -26,7 +26,7 @@ class Cover:
         self._tariff = tariff
         self._clerk = clerk
         self._max_output = max_output
-        self._caps: dict[str, int | None] = {}
+        self.caps: dict[str, int | None] = {}
         """By model. Where output is free there is none."""
         self._asking = asyncio.Lock()
 
@@ -54,11 +54,11 @@ class Cover:
     async def _cap(self, model: str) -> int | None:
         """A fallback has a price of its own, so the reservation may have to grow."""
         async with self._asking:
-            if model not in self._caps:
+            if model not in self.caps:
                 need = self._need(model)
                 tokens = await self._granted(need) if need.cost(need.most) else None
-                self._caps[model] = tokens if need.each_token else None
-        return self._caps[model]
+                self.caps[model] = tokens if need.each_token else None
+        return self.caps[model]
 
     async def _granted(self, need: Need) -> int:
         grant = await self._clerk.reserve(need)
@@ -85,10 +85,14 @@ class Cover:
             each_token=answers * rate.output,
             fewest=most if stated else 1,
             most=most,
+            patient=call.claim.background,
         )
 
     def _refusal(self, need: Need, limit: Limit) -> GatewayError:
         show = self._tariff.show
+        if need.patient and need.tokens_for(limit.funds) is not None:
+            message = f"Running calls have reserved {show(limit.reserved)} of the {limit.name}."
+            return GatewayError(429, message, code="funds_reserved", retry_after=1)
         if limit.name == "balance":
             code, funds, remedy = "insufficient_balance", f"the balance is {show(limit.funds)}", "Top up"
         else:

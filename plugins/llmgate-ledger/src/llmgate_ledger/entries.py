@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import time
+from collections.abc import Mapping
 
 from msgspec import Struct
 
@@ -28,6 +29,7 @@ class Work(Struct, frozen=True, array_like=True):
     output_tokens: int
     estimated: bool
     cost: int
+    task: str | None = None
 
 
 class Entry(Struct, frozen=True, array_like=True):
@@ -43,9 +45,10 @@ class Entry(Struct, frozen=True, array_like=True):
     work: list[Work]
 
 
-def entry_of(call: Call, outcome: str, tariff: Tariff) -> Entry:
+def entry_of(call: Call, outcome: str, tariff: Tariff, caps: Mapping[str, int | None]) -> Entry:
+    """`caps` has the most tokens that each answer was allowed, by model."""
     record, caller = call.record, call.caller.name
-    work = [_work(call, attempt, tariff, free=outcome == "failed") for attempt in record.attempts]
+    work = [_work(call, attempt, tariff, caps, free=outcome == "failed") for attempt in record.attempts]
     return Entry(
         record.id,
         storable(caller),
@@ -58,21 +61,24 @@ def entry_of(call: Call, outcome: str, tariff: Tariff) -> Entry:
     )
 
 
-def _work(call: Call, attempt: Attempt, tariff: Tariff, *, free: bool) -> Work:
+def _work(call: Call, attempt: Attempt, tariff: Tariff, caps: Mapping[str, int | None], *, free: bool) -> Work:
     pool = call.gateway.pool
-    model = pool.names(attempt.model or only_model(b for b in pool if b.name == attempt.backend))[0]
+    served = attempt.model or only_model(b for b in pool if b.name == attempt.backend)
+    names = pool.names(served)
     prompt, estimated = attempt.usage.prompt_tokens, attempt.usage.estimated
     cached = min(attempt.usage.cached_tokens, prompt)
     # The estimate goes by the answer's size, and a vector or an image is not made of tokens.
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
-    rate = None if free or attempt.outcome == "failed" else tariff.rate(*pool.names(model))
-    cost = rate.cost(Usage(prompt, output, cached)) if rate else 0
+    rate = None if free or attempt.outcome == "failed" else tariff.rate(*names)
+    # The backend writes the bill, and its owner may be the one who is paid.
+    allowed = cap * call.choices * call.prompts if (cap := caps.get(served)) else output
+    cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.
         for member, owner, weight in attempt.shares or [(attempt.backend, None, 1)]
     ]
-    backend = storable(attempt.backend)
-    return Work(backend, storable(model), attempt.outcome, shares, prompt, cached, output, estimated, cost)
+    backend, model, task = storable(attempt.backend), storable(names[0]), attempt.task and storable(attempt.task)
+    return Work(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task)
 
 
 def storable(name: str) -> str:

@@ -109,8 +109,11 @@ class Ledger:
     @hookimpl
     def observe(self, record: Record, call: Call) -> None:
         """Enters a call that broke off, since only its finished record says whether it failed or was cancelled."""
-        if call.route.gated and record.caller is not None and _ENTERED not in call.shared:
-            self._started().enter(entry_of(call, record.outcome, self.tariff))
+        if not call.route.gated or record.caller is None or _ENTERED in call.shared:
+            return
+        # A task that was told to wait will come again, and there is nothing to record or to free.
+        if not (call.claim.task and record.status == 429 and not record.attempts and not _caps(call)):
+            self._started().enter(entry_of(call, record.outcome, self.tariff, _caps(call)))
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
@@ -128,6 +131,9 @@ class Ledger:
         effect = "callers with a balance or a budget cannot use it" if self.tariff.limits_anyone else "it is free"
         unpriced = [model for model in gateway.pool.models() if self.tariff.rate(*gateway.pool.names(model)) is None]
         warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
+        if gateway.pool and all(backend.known for backend in gateway.pool):
+            unused = self.tariff.unused({name for model in gateway.pool.models() for name in gateway.pool.names(model)})
+            warnings += [f"the price for {name!r} fits no model. Prices go by the pool's names." for name in unused]
         if self.tariff.limits_anyone and not gateway.providers("authenticate"):
             warnings.append("no plugin authenticates, so all callers share the account 'anonymous'.")
         return warnings
@@ -141,7 +147,7 @@ class Ledger:
         async with call_next(call.with_metering()) as reply:
             yield reply
         # The slot is free by now, and the client's answer has not ended: no whole answer can go unentered.
-        entry = entry_of(call, _outcome(reply), self.tariff)
+        entry = entry_of(call, _outcome(reply), self.tariff, _caps(call))
         call.shared[_ENTERED] = True
         await clerk.enter_and_wait(entry)
 
@@ -149,6 +155,11 @@ class Ledger:
         if self._clerk is None:
             raise GatewayError(503, "The ledger has not started.", code="ledger_unavailable")
         return self._clerk
+
+
+def _caps(call: Call) -> Mapping[str, int | None]:
+    cover: Cover | None = call.shared.get(_COVER)
+    return cover.caps if cover else {}
 
 
 def _outcome(reply: Reply) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import BindParameter, Connection, bindparam, select
@@ -12,9 +13,17 @@ from llmgate_ledger.accounts import Account
 from llmgate_ledger.entries import Entry, day_of, month_of
 
 Row = dict[str, Any]
+Paid = Counter[tuple[str, str]]
+"""By caller and task."""
 
+_MOST_PARAMETERS = 900
 _IDS: BindParameter[list[str]] = bindparam("ids", expanding=True)
 _POSTED = select(tables.entries.c.id).where(tables.entries.c.id.in_(_IDS))
+_PAID = (
+    select(tables.entries.c.caller, tables.shares.c.task, tables.shares.c.amount)
+    .join_from(tables.shares, tables.entries, tables.shares.c.entry == tables.entries.c.id)
+    .where(tables.shares.c.task.in_(_IDS))
+)
 _RELEASE = tables.reservations.delete().where(tables.reservations.c.id.in_(_IDS))
 
 
@@ -33,17 +42,44 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
         return 0
     entry_rows: list[Row] = []
     share_rows: list[Row] = []
+    paid = _paid_for_tasks(connection, by_id.values())
     for entry in by_id.values():
-        cost = sum(work.cost for work in entry.work)
-        charged = _charge(locked[entry.caller], entry, cost)
-        entry_rows.append(_entry_row(entry, charged, waived=min(cost - charged, money.LARGEST)))
-        share_rows.extend(_share_rows(entry, charged, in_full=charged == cost))
+        due = _due(entry, paid)
+        charged = _charge(locked[entry.caller], entry, sum(due))
+        amounts = due if charged == sum(due) else money.split(charged, due)
+        entry_rows.append(_entry_row(entry, charged, waived=min(sum(due) - charged, money.LARGEST)))
+        share_rows.extend(_share_rows(entry, amounts))
+        for work, amount in zip(entry.work, amounts, strict=True):
+            if work.task is not None:
+                paid[entry.caller, work.task] += amount
     connection.execute(tables.entries.insert(), entry_rows)
     if share_rows:
         connection.execute(tables.shares.insert(), share_rows)
     connection.execute(_RELEASE, {"ids": list(by_id)})
     accounts.save(connection, locked)
     return len(by_id)
+
+
+def _paid_for_tasks(connection: Connection, entries: Iterable[Entry]) -> Paid:
+    paid: Paid = Counter()
+    tasks = list({work.task for entry in entries for work in entry.work if work.task is not None})
+    for start in range(0, len(tasks), _MOST_PARAMETERS):
+        for caller, task, amount in connection.execute(_PAID, {"ids": tasks[start : start + _MOST_PARAMETERS]}):
+            paid[caller, task] += amount
+    return paid
+
+
+def _due(entry: Entry, paid: Paid) -> list[int]:
+    """Each attempt's cost, less what earlier calls have paid for its task."""
+    credit = {work.task: paid[entry.caller, work.task] for work in entry.work if work.task is not None}
+    due = []
+    for work in entry.work:
+        covered = 0
+        if work.task is not None:
+            covered = min(work.cost, credit[work.task])
+            credit[work.task] -= covered
+        due.append(work.cost - covered)
+    return due
 
 
 def _charge(account: Account, entry: Entry, cost: int) -> int:
@@ -70,10 +106,8 @@ def _entry_row(entry: Entry, charged: int, waived: int) -> Row:
     }
 
 
-def _share_rows(entry: Entry, charged: int, *, in_full: bool) -> Iterator[Row]:
+def _share_rows(entry: Entry, amounts: Sequence[int]) -> Iterator[Row]:
     """Tokens are split as the money is, so that any grouping of these rows adds up to the same totals."""
-    costs = [work.cost for work in entry.work]
-    amounts = costs if in_full else money.split(charged, costs)
     for attempt, (work, amount) in enumerate(zip(entry.work, amounts, strict=True)):
         weights = [weight for _, _, weight in work.shares]
         totals = work.input_tokens - work.cached_tokens, work.cached_tokens, work.output_tokens, amount
@@ -92,4 +126,5 @@ def _share_rows(entry: Entry, charged: int, *, in_full: bool) -> Iterator[Row]:
                 "output_tokens": output,
                 "estimated": work.estimated,
                 "amount": earned,
+                "task": work.task,
             }

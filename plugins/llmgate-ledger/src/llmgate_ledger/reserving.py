@@ -34,6 +34,8 @@ class Need(Struct, frozen=True):
     """Both are tokens times a rate, so a million times the money."""
     fewest: int
     most: int
+    patient: bool = False
+    """It would rather wait for other calls to end than have less because of them."""
 
     def cost(self, tokens: int) -> int:
         return -(-(self.prompt + tokens * self.each_token) // MILLION)
@@ -61,7 +63,9 @@ def reserve(connection: Connection, worker: str, needs: Sequence[Need]) -> list[
         account = locked[need.caller]
         amount = account.release(need.id)
         tightest = min(account.limits(need.terms, need.month), key=lambda limit: limit.free)
-        grants.append(grant := Grant(need.tokens_for(tightest.free), tightest))
+        tokens = need.tokens_for(tightest.free)
+        waits = need.patient and tokens != need.tokens_for(tightest.funds)
+        grants.append(grant := Grant(None if waits else tokens, tightest))
         if grant.tokens is not None and need.id not in over:
             amount = max(amount, need.cost(grant.tokens))
             rows.append({"id": need.id, "caller": need.caller, "worker": worker, "month": need.month, "amount": amount})

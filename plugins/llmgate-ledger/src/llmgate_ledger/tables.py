@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text, text
 from sqlalchemy.types import TypeEngine
 
 # So that both databases sort names alike.
 _NAME = Text().with_variant(Text(collation="C"), "postgresql")
+_HAS_A_TASK = text("task IS NOT NULL")
 
 
 def _columns(kind: TypeEngine[Any], *names: str) -> list[Column[Any]]:
@@ -37,6 +38,8 @@ shares = Table(
     *_columns(_NAME, "backend", "owner", "model", "outcome"),
     *_columns(BigInteger(), "input_tokens", "cached_tokens", "output_tokens", "amount"),
     *_columns(Boolean(), "estimated"),
+    Column("task", _NAME),
+    Index("ledger_shares_by_task", "task", sqlite_where=_HAS_A_TASK, postgresql_where=_HAS_A_TASK),
 )
 
 accounts = Table(

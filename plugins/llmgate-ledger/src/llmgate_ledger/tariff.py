@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import chain
 
@@ -69,6 +69,9 @@ class Tariff:
         own = (self._rates[name] for name in names if name in self._rates)
         fitting = (rate for glob, rate in self._rates.items() if any(fnmatchcase(name, glob) for name in names))
         return next(chain(own, fitting), None)
+
+    def unused(self, names: Collection[str]) -> list[str]:
+        return [glob for glob in self._rates if not any(name == glob or fnmatchcase(name, glob) for name in names)]
 
     def terms(self, caller: str) -> Terms:
         return self.callers.get(caller, self._usual)

@@ -14,11 +14,13 @@ from llmgate_batch.batches.jsonl import Line
 from llmgate_batch.batches.objects import Batch
 from llmgate_batch.batches.outcome import Outcome, answered, refused
 from llmgate_batch.batches.worksheet import Worksheet
+from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
+_PASSING = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
 _MOST_DEATHS = 3
 _TRIES_IN_A_ROUND = 2
 
@@ -33,7 +35,7 @@ class Feeder:
         """What it is waiting for, for the operator."""
         self._gateway = gateway
         self._batch = batch
-        self._claim = Claim(background=True, leave_free=leave_free)
+        self._leave_free = leave_free
         self._put_off: dict[bytes, GatewayError] = {}
         """The models left for the next round, and why."""
         self._in_flight = Counter[bytes]()
@@ -78,10 +80,11 @@ class Feeder:
 
     async def _call(self, line: Line, request_id: str) -> Outcome:
         headers = {"idempotency-key": request_id}  # So `deferred` does not pay for it again after a restart.
+        claim = Claim(background=True, leave_free=self._leave_free, task=request_id)
         self._in_flight[line.model] += 1
         try:
             async with self._gateway.submit(
-                self._batch.endpoint, line.body, caller=self.owner, headers=headers, claim=self._claim
+                self._batch.endpoint, line.body, caller=self.owner, headers=headers, claim=claim
             ) as reply:
                 return await answered(line.custom_id, request_id, reply)
         finally:
@@ -105,5 +108,5 @@ class Feeder:
 def _passes(error: GatewayError) -> bool:
     """Whether the fault is the moment's, and not the line's."""
     if isinstance(error, BackendError):
-        return error.failure in (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
+        return error.failure in _PASSING or (error.code, error.status) == (NOT_SUBMITTED, 503)
     return error.status in (429, 503)

@@ -31,7 +31,7 @@ from llmgate_batch.deferred.job import NOT_SUBMITTED, Pace
 from llmgate_batch.deferred.journal import Journal
 from llmgate_batch.deferred.openai import OpenAIProvider
 from llmgate_batch.deferred.provider import Provider
-from llmgate_batch.deferred.transport import DeferredTransport, labelled
+from llmgate_batch.deferred.transport import DeferredTransport, labelled, receipted
 
 _ROUTES = ("chat", "completions", "embeddings", "responses")
 
@@ -151,7 +151,9 @@ class Deferred:
     @asynccontextmanager
     async def _only_once(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
-            async with call_next(labelled(call, self._backend.name)) as reply:
+            async with AsyncExitStack() as stack:
+                with receipted(call, self._backend.name):
+                    reply = await stack.enter_async_context(call_next(labelled(call, self._backend.name)))
                 yield reply
         except BackendError as error:
             error.failure = Failure.REJECTED  # The one class that `failover` never retries.

@@ -8,6 +8,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import anyio
@@ -33,6 +34,14 @@ class Bounds(NamedTuple):
     size: int
 
 
+@dataclass
+class Receipt:
+    """Filled in however a call ends."""
+
+    line: str | None = None
+    """Names the provider's line that the call had. None if it left before it had one."""
+
+
 class Desk:
     def __init__(self, provider: Provider, journal: Journal, bounds: Bounds, pace: Pace) -> None:
         self._provider = provider
@@ -53,15 +62,18 @@ class Desk:
                 while any(job.owes_a_cancel for job in self._jobs.values()):
                     await asyncio.sleep(0.01)
 
-    async def answer(self, path: str, model: str, body: bytes, key: str | None) -> Result:
+    async def answer(self, path: str, model: str, body: bytes, key: str | None, receipt: Receipt) -> Result:
         """Waits for a call's result. With a `key`, the call stays in its job if the wait is cancelled."""
         while True:
             known = await self._journal.result(key) if key and not self._holder(key) else None
-            if isinstance(known, Result):
-                return known
-            if known == "pending" and not (key and self._holder(key)):  # Another worker has it.
+            job_id, result = known or (None, None)
+            if result is not None:
+                receipt.line = f"{job_id}/{key}"
+            elif job_id and not (key and self._holder(key)):  # Another worker has it.
                 await asyncio.sleep(self._pace.first)
-            elif result := await self._wait(path, model, Ticket(key or secrets.token_hex(16), body, bool(key))):
+            else:
+                result = await self._wait(path, model, Ticket(key or secrets.token_hex(16), body, bool(key)), receipt)
+            if result is not None:
                 return result
 
     def report(self) -> list[dict[str, Any]]:
@@ -80,12 +92,13 @@ class Desk:
     def _holder(self, call: str) -> Job | None:
         return next((job for job in self._jobs.values() if call in job.tickets), None)
 
-    async def _wait(self, path: str, model: str, ticket: Ticket) -> Result | None:
+    async def _wait(self, path: str, model: str, ticket: Ticket, receipt: Receipt) -> Result | None:
         job = self._holder(ticket.id) or self._gather(path, model, ticket)
         ticket = job.tickets[ticket.id]
         try:
             await ticket.settled.wait()
         finally:
+            receipt.line = f"{job.entry.id}/{ticket.id}" if ticket.kept or ticket.id in job.entry.calls else None
             if not ticket.kept:
                 job.drop(ticket)
         return ticket.result
@@ -127,7 +140,7 @@ class Desk:
     async def _stand_in(self, job: Job, ticket: Ticket) -> None:
         """Sees a kept call that did not run into another job, since its caller may have left."""
         try:
-            await self.answer(job.entry.path, job.model, ticket.body, ticket.id)
+            await self.answer(job.entry.path, job.model, ticket.body, ticket.id, Receipt())
         except StoreError as error:
             logger.error("A kept call cannot be gathered again: %s", error)
 

@@ -98,7 +98,8 @@ class Job:
             await self._lose(error)
         except (ProviderError, StoreError) as error:
             logger.error("A batch job could not be submitted: %r", str(error))
-            await self._conclude({}, Result.error(502, NOT_SUBMITTED, f"the job could not be submitted: {error}"))
+            status = 503 if isinstance(error, StoreError) or error.passing else 502
+            await self._conclude({}, Result.error(status, NOT_SUBMITTED, f"the job could not be submitted: {error}"))
         else:
             await self._follow()
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Self
 
 from msgspec import Struct
 from msgspec.json import decode, encode
@@ -92,10 +92,11 @@ class Journal:
         with suppress(OSError):  # Whoever takes this lock from now on finds no job.
             self._lock(job_id).unlink()
 
-    async def result(self, call: str) -> Result | Literal["pending"] | None:
-        query = "select result from calls where id = ? and coalesce(expires_at > ?, true)"
-        for (result,) in await self._database.rows(query, call, time.time()):
-            return "pending" if result is None else decode(result, type=Result)
+    async def result(self, call: str) -> tuple[str, Result | None] | None:
+        """The job that has a kept call, and its result unless that is pending."""
+        query = "select job, result from calls where id = ? and coalesce(expires_at > ?, true)"
+        for job, result in await self._database.rows(query, call, time.time()):
+            return job, None if result is None else decode(result, type=Result)
         return None
 
     async def jobs(self) -> list[str]:

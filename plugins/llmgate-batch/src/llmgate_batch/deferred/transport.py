@@ -6,19 +6,23 @@ import asyncio
 import hashlib
 import json
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from msgspec.json import encode
 
-from llmgate import BackendError, Call, Failure, UpstreamRequest, UpstreamResponse
+from llmgate import BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
 from llmgate.protocol import SSE, completion_events, loads
-from llmgate_batch.deferred.desk import Desk
+from llmgate_batch.deferred.desk import Desk, Receipt
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
 from llmgate_batch.deferred.responses import response_events
 
 # Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
 _LABEL = "x-llmgate-deferred"
+_receipt: ContextVar[Receipt] = ContextVar("receipt")
 
 
 def labelled(call: Call, backend: str) -> Call:
@@ -29,6 +33,20 @@ def labelled(call: Call, backend: str) -> Call:
         copies[call.body.raw] += 1
         sender = [backend, call.caller.name, key, copies[call.body.raw]]
     return call.with_backend_headers({_LABEL: json.dumps([call.route.path, sender])})
+
+
+@contextmanager
+def receipted(call: Call, backend: str) -> Iterator[None]:
+    """Has the attempt that is made inside say which line it had, or that it had none and so used nothing."""
+    earlier, token = len(call.record.attempts), _receipt.set(receipt := Receipt())
+    try:
+        yield
+    finally:
+        _receipt.reset(token)
+        if attempt := next((a for a in call.record.attempts[earlier:] if a.backend == backend), None):
+            attempt.task = receipt.line
+            if receipt.line is None:
+                attempt.usage = Usage()
 
 
 class DeferredTransport:
@@ -43,7 +61,7 @@ class DeferredTransport:
             # It was waiting in the queue under another configuration when this backend came.
             raise BackendError(Failure.MISCONFIGURED, "it takes only calls that ask for a batch")
         order = await asyncio.to_thread(_Order, label, request.body)
-        result = await self.desk.answer(order.path, order.model, order.body, order.key)
+        result = await self.desk.answer(order.path, order.model, order.body, order.key, _receipt.get())
         if result.status >= 300 or result.body.get("error"):
             raise _failure(result)
         return await asyncio.to_thread(order.answer, result.body)

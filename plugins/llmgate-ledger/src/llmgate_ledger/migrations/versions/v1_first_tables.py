@@ -3,7 +3,7 @@
 from typing import Any
 
 from alembic import op
-from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, text
 from sqlalchemy.types import TypeEngine
 
 revision = "1"
@@ -30,6 +30,7 @@ def upgrade() -> None:
         *_columns(_NAME, "backend", "owner", "model", "outcome"),
         *_columns(BigInteger(), "input_tokens", "cached_tokens", "output_tokens", "amount"),
         *_columns(Boolean(), "estimated"),
+        Column("task", _NAME),
     )
     op.create_table("ledger_accounts", _key("caller"), *_columns(BigInteger(), "balance", "spent"))
     op.create_table("ledger_months", _key("caller"), _key("month"), *_columns(BigInteger(), "spent"))
@@ -51,6 +52,8 @@ def upgrade() -> None:
     )
     op.create_index("ledger_entries_by_caller", "ledger_entries", ["caller", "day"])
     op.create_index("ledger_entries_by_day", "ledger_entries", ["day"])
+    named = text("task IS NOT NULL")
+    op.create_index("ledger_shares_by_task", "ledger_shares", ["task"], sqlite_where=named, postgresql_where=named)
     op.create_index("ledger_reservations_by_caller", "ledger_reservations", ["caller"])
     op.create_index("ledger_top_ups_by_status", "ledger_top_ups", ["status", "caller"])
     _make_append_only("ledger_entries", "ledger_shares")

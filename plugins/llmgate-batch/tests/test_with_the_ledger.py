@@ -1,0 +1,69 @@
+"""Work that is sent again is paid for once."""
+
+import asyncio
+from decimal import Decimal
+
+import pytest
+
+from llmgate.testing import Answer, SimulatedServer, until
+from tests.support import hang_up
+
+from .jobs import auth, batching, ended, numbered, run, start
+from .scripted import Scripted, ask, deferring, gathered, said
+
+pytest.importorskip("llmgate_ledger")
+
+# A token costs 1.
+LEDGER = {"use": "ledger", "prices": {"*": {"input": 1_000_000, "output": 1_000_000}}}
+KEYED = {"idempotency-key": "order-1"}
+
+
+async def spent(test):
+    return Decimal((await test.client.get("/v1/wallet/balance")).json()["spent"])
+
+
+async def test_lines_that_a_restart_cut_short_are_charged_once(tmp_path):
+    held = SimulatedServer(slots=3, answer=Answer(hold=asyncio.Event()))
+    async with batching(tmp_path, held, plugins=[LEDGER]) as (_, sdk):
+        batch = await start(sdk, numbered(3))
+        await until(lambda: held.active == 3)
+    async with batching(tmp_path, SimulatedServer(answer="word " * 100), plugins=[LEDGER]) as (test, sdk):
+        batch = await ended(sdk, batch)
+        outcomes = (await test.client.get("/v1/usage?by=outcome")).json()["data"]
+        assert [(row["outcome"], row["calls"]) for row in outcomes] == [("cancelled", 3), ("ok", 3)]
+        assert await spent(test) == batch.usage.total_tokens
+
+
+async def test_a_job_waits_for_funds_that_its_own_lines_have_reserved(tmp_path):
+    ledger = {"use": "ledger", "prices": {"sim": {"input": 0, "output": 1_000_000}}, "monthly_budget": 90}
+    server = SimulatedServer(slots=4, answer=Answer("word " * 19 + "end", delay=0.05))
+    async with batching(tmp_path, server, plugins=[auth("ada"), ledger], key="key-of-ada") as (test, sdk):
+        test.client.headers["x-api-key"] = "key-of-ada"
+        batch = await run(sdk, numbered(3))
+        assert (batch.request_counts.completed, batch.usage.output_tokens, await spent(test)) == (3, 60, 60)
+        assert (await test.client.get("/v1/usage?by=caller")).json()["data"][0]["calls"] == 3
+        assert (await run(sdk, numbered(1, max_tokens=31))).request_counts.failed == 1
+
+
+async def test_a_retry_that_joins_a_paid_job_is_not_charged_again(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), plugins=[LEDGER]) as test:
+        once = (await ask(test, headers=KEYED)).json()["usage"]["total_tokens"]
+        assert (said(await ask(test, headers=KEYED)), await spent(test)) == ("Hello", once)
+        await ask(test)
+        assert (len(provider.jobs), await spent(test)) == (2, 2 * once)
+
+
+async def test_a_kept_answer_that_has_expired_is_made_and_charged_again(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), plugins=[LEDGER], keep=0.05) as test, asyncio.timeout(30):
+        while len(provider.jobs) < 2:
+            once = (await ask(test, headers=KEYED)).json()["usage"]["total_tokens"]
+        assert await spent(test) == 2 * once
+
+
+async def test_a_call_that_leaves_before_its_job_is_submitted_costs_nothing(tmp_path):
+    async with deferring(tmp_path, Scripted(), plugins=[LEDGER], window=60) as test:
+        call = ask(test)
+        await gathered(test, 1)
+        await hang_up(call)
+        await until(lambda: test.records)
+        assert (test.records[0].outcome, await spent(test)) == ("cancelled", 0)
