@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import json
-import math
-import time
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from llmgate import (
     BackendError,
@@ -18,9 +15,7 @@ from llmgate import (
     CallNext,
     Count,
     Gateway,
-    GatewayError,
     Hold,
-    Pool,
     Quota,
     Reply,
     Replying,
@@ -28,35 +23,11 @@ from llmgate import (
     checked,
     hookimpl,
 )
+from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, covers, merged
+from llmgate.builtin.limits.notices import quota_headers, refusal
 
-_SECONDS = {"calls_at_once": None, "calls_per_minute": 60, "tokens_per_minute": 60, "tokens_per_day": 86400}
 _NEVER_REACHED = 10**14
 _MOST_CALLERS_AT_HAND = 10_000
-
-
-class Caps(Struct, frozen=True, kw_only=True):
-    calls_at_once: Count | None = None
-    calls_per_minute: Count | None = None
-    tokens_per_minute: Count | None = None
-    tokens_per_day: Count | None = None
-
-
-class CallerCaps(Caps, frozen=True, kw_only=True):
-    """What one caller has in place of the usual."""
-
-    models: dict[str, Caps] = {}
-    unlimited: bool = False
-
-
-class Cap(Struct, frozen=True):
-    option: str
-    pattern: str | None
-    """The models that it counts. None is all."""
-    limit: int
-
-    @property
-    def unit(self) -> str:
-        return "tokens" if self.option.startswith("tokens") else "requests"
 
 
 class _Tab(Struct):
@@ -91,11 +62,11 @@ class RateLimits:
             tokens_per_minute=tokens_per_minute,
             tokens_per_day=tokens_per_day,
         )
-        self._usual = _merged({None: usual}, models or {})
+        self._usual = merged({None: usual}, models or {})
         self._by_caller = {
-            name: _merged({None: own}, own.models)
+            name: merged({None: own}, own.models)
             if own.unlimited
-            else _merged({None: usual}, models or {}, {None: own}, own.models)
+            else merged({None: usual}, models or {}, {None: own}, own.models)
             for name, own in (callers or {}).items()
         }
         self._assumed_output = assumed_output
@@ -115,11 +86,11 @@ class RateLimits:
         tab = call.shared[self._tab_key] = _Tab(call.model, caps, hold)
         try:
             if not await rates.reserve(hold):
-                raise _refusal(hold, held)
+                raise refusal(hold, held)
             async with call_next(call.with_metering() if of_tokens else call) as reply:
-                yield reply.with_headers(_headers(hold, held))
+                yield reply.with_headers(quota_headers(hold, held))
         except BackendError as error:
-            error.headers |= _headers(hold, held)
+            error.headers |= quota_headers(hold, held)
             raise
         finally:
             rates.settle(hold, {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
@@ -142,7 +113,7 @@ class RateLimits:
             tab.later.append(hold)
             if hold.amounts and not await rates.reserve(hold):
                 rates.settle(tab.later.pop(), {})
-                raise _refusal(hold, held)
+                raise refusal(hold, held)
         async with call_next(call) as reply:
             yield reply
 
@@ -159,7 +130,7 @@ class RateLimits:
             # The plugin may be listed twice, and each counts for itself.
             self._name = self._name or next((p.name for p in call.gateway.plugins if p.instance is self), "limits")
             caps = self._quotas[caller] = {
-                Quota(json.dumps([self._name, caller, cap.pattern, cap.option]), cap.limit, _SECONDS[cap.option]): cap
+                Quota(json.dumps([self._name, caller, cap.pattern, cap.option]), cap.limit, SECONDS[cap.option]): cap
                 for cap in self._by_caller.get(caller, self._usual)
             }
         return caps
@@ -167,7 +138,7 @@ class RateLimits:
     def _hold(self, call: Call, caps: Mapping[Quota, Cap]) -> tuple[Hold, dict[Quota, Cap]]:
         amounts, held = {}, {}
         for quota, cap in caps.items():
-            covered = cap.pattern is None or _covers(cap.pattern, call.model, call.gateway.pool)
+            covered = cap.pattern is None or covers(cap.pattern, call.model, call.gateway.pool)
             if covered and cap.unit == "tokens":
                 estimate = call.estimate(self._assumed_output)
                 # An estimate is no ground to refuse a call for ever: it runs alone, in an empty window.
@@ -183,65 +154,9 @@ class RateLimits:
         return Hold(amounts), held
 
 
-def _merged(*layers: Mapping[None, Caps] | Mapping[str, Caps]) -> list[Cap]:
-    """A later layer's cap replaces an earlier one's for the same option and models."""
-    limits = {
-        (option, pattern): limit
-        for layer in layers
-        for pattern, caps in layer.items()
-        for option, limit in structs.asdict(caps).items()
-        if option in _SECONDS and limit is not None
-    }
-    return [Cap(option, pattern, limit) for (option, pattern), limit in limits.items()]
-
-
-def _covers(pattern: str, model: str, pool: Pool, backend: str | None = None) -> bool:
-    """Whether the glob matches any name of a model, or with no model, any that the backend (or the pool) has."""
-    models = [model] if model else [name for b in pool if backend in (None, b.name) for name in b.models]
-    return any(name == pattern or fnmatchcase(name, pattern) for model in models for name in pool.names(model))
-
-
 def _spent(call: Call, cap: Cap) -> int:
     return sum(
         attempt.usage.prompt_tokens + attempt.usage.completion_tokens
         for attempt in call.record.attempts
-        if cap.pattern is None or _covers(cap.pattern, attempt.model, call.gateway.pool, attempt.backend)
+        if cap.pattern is None or covers(cap.pattern, attempt.model, call.gateway.pool, attempt.backend)
     )
-
-
-def _refusal(hold: Hold, caps: Mapping[Quota, Cap]) -> GatewayError:
-    def wait(quota: Quota) -> float:
-        return hold.counts[quota][1] - time.time() if quota.seconds else 1
-
-    full = [quota for quota, amount in hold.amounts.items() if hold.counts[quota][0] + amount > quota.limit]
-    quota = max(full, key=wait)
-    cap, seconds = caps[quota], max(wait(quota), 0.001)
-    scope = f" on {cap.pattern!r}" if cap.pattern else ""
-    asked = f", and this call may need {hold.amounts[quota]}" if cap.unit == "tokens" else ""
-    other_way = ", or ask for fewer tokens" if asked and hold.counts[quota][0] < quota.limit else ""
-    message = (
-        f"This caller is at its limit of {cap.limit} {cap.option.replace('_', ' ')}{scope} ({cap.option}): "
-        f"{hold.counts[quota][0]} are in use{asked}. Try again in {math.ceil(seconds)} s{other_way}."
-    )
-    return GatewayError(429, message, code="rate_limit_exceeded", retry_after=seconds, headers=_headers(hold, caps))
-
-
-def _headers(hold: Hold, caps: Mapping[Quota, Cap]) -> dict[str, str]:
-    """OpenAI's, for the quota of each unit that has the least left."""
-    headers = {}
-    for quota in sorted(filter(hold.amounts.get, hold.amounts), key=lambda quota: hold.counts[quota][0] - quota.limit):
-        (count, resets), unit = hold.counts[quota], caps[quota].unit
-        headers[f"x-ratelimit-limit-{unit}"] = str(quota.limit)
-        headers[f"x-ratelimit-remaining-{unit}"] = str(max(quota.limit - count, 0))
-        headers[f"x-ratelimit-reset-{unit}"] = "".join(_duration(resets - time.time() if quota.seconds else 1))
-    return headers
-
-
-def _duration(seconds: float) -> Iterator[str]:
-    """As in `1h0m5s`."""
-    minutes, whole = divmod(max(math.ceil(seconds), 0), 60)
-    if minutes >= 60:
-        yield f"{minutes // 60}h"
-    if minutes:
-        yield f"{minutes % 60}m"
-    yield f"{whole}s"
