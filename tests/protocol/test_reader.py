@@ -58,7 +58,9 @@ def test_a_stencil_gives_what_parsing_would(dialect, model, hides_usage, data):
     delta, others = DIALECTS[dialect]
     whole = texts.map(delta) | texts.map(delta) | st.sampled_from(others)
     # A text as a careless server might write it, with no escapes.
-    careless = st.sampled_from([b"\n\n", b"\r", b'"', b"\n\ndata: 1"]).map(lambda raw: delta("@").replace(b"@", raw))
+    careless = st.sampled_from([b"\n\n", b"\r", b'"', b"\n\ndata: 1", rb'\\","error":"x']).map(
+        lambda raw: delta("@").replace(b"@", raw)
+    )
     chunks = st.tuples(whole) | st.tuples(whole, whole).map(lambda two: (b"".join(two),)) | st.tuples(careless)
     chunks |= st.tuples(whole, st.integers(1, 60)).map(lambda cut: (cut[0][: cut[1]], cut[0][cut[1] :]))
     chunks |= st.tuples(st.sampled_from([b"data: ", b"event: error\n"]), whole)
@@ -70,9 +72,7 @@ def test_a_stencil_gives_what_parsing_would(dialect, model, hides_usage, data):
 @pytest.mark.parametrize("dialect", DIALECTS)
 def test_deltas_that_differ_only_in_their_text_are_parsed_once(dialect):
     delta, _ = DIALECTS[dialect]
-    events, _, repeated = read(
-        dialect, [delta(f"word {n}\n" if n else "a") for n in range(20)], repeats=True, model="m"
-    )
+    events, _, repeated = read(dialect, [delta(f'"word {n}\n') for n in range(20)], repeats=True, model="m")
     assert (repeated, len(events), events[-1].json().get("model", "m")) == (19, 20, "m")
     assert "word 19\\n" in json.dumps(events[-1].json())
 

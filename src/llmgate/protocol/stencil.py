@@ -8,7 +8,11 @@ from msgspec import Struct
 
 from llmgate.protocol.events import Event
 
-_TEXT = re.compile(rb'"(?:content|text|reasoning|reasoning_content|thinking|arguments|partial_json)": ?"([^"\\]++)"')
+_IN_A_STRING = rb'(?:[^"\\]++|\\.)++'
+_TEXT = re.compile(
+    rb'"(?:content|text|reasoning|reasoning_content|thinking|arguments|partial_json)": ?"(%b)"' % _IN_A_STRING
+)
+_ONLY_TEXT = re.compile(_IN_A_STRING)
 _QUOTE, _CR, _LF = b'"\r\n'
 
 
@@ -41,8 +45,8 @@ class Stencil(Struct, frozen=True, gc=False):
         text = chunk.removeprefix(self._before).removesuffix(self._after)
         if not self._size < self._size + len(text) == len(chunk) <= self._limit:
             return None
-        if _QUOTE in text or _LF in text or _CR in text:  # It may be more than text.
-            return None
+        if _LF in text or _CR in text or (_QUOTE in text and not _ONLY_TEXT.fullmatch(text)):
+            return None  # It may be more than text.
         if self._shown_before is not None:
             chunk = self._shown_before + text + self._shown_after
         return Event(chunk, chunk[self._data], self._name)
