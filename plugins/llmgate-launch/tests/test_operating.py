@@ -45,7 +45,7 @@ async def test_a_reload_that_fails_changes_nothing_and_one_without_the_plugin_st
             await test.gateway.reload()
         assert await test.answered_by() == first
 
-        site.file.write_text("")
+        site.file.write_text("plugins = []")
         await test.gateway.reload()
         await site.until(lambda: not site.processes())
         assert not test.gateway.pool
