@@ -11,6 +11,7 @@ import ollama
 import openai
 import pytest
 
+from llmgate import hookimpl
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, chat_body, rig, until
 from tests.support import HELLO, anthropic_client, openai_client
 
@@ -96,6 +97,19 @@ async def test_a_transcription_keeps_every_part_and_changes_only_its_model():
         sent = request.read()
         assert (await test.client.send(request)).status_code == 200
         assert test.servers[0].requests[0].body == sent.replace(b"local/sim", b"sim")
+
+
+async def test_a_forms_prompt_is_text_even_if_it_looks_like_a_list():
+    class Trim:
+        @hookimpl
+        def rewrite(self, call):
+            return call.with_fields(prompt=call.get("prompt").strip())
+
+    async with rig(SimulatedServer(kind="vllm"), plugins=[Trim()]) as test:
+        fields = {"model": "sim", "prompt": " [[Music]] Hello "}
+        reply = await test.client.post("/v1/audio/transcriptions", data=fields, files={"file": b"sound"})
+        assert reply.status_code == 200
+        assert b"\r\n[[Music]] Hello\r\n" in test.servers[0].requests[0].body
 
 
 async def test_models_health_and_readiness():

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from llmgate.protocol import jsontext
-from llmgate.protocol.body import Body
+from llmgate.protocol.body import Body, JsonBody
 from llmgate.routes import Kind, ModelRoute
 
 # By route name. The first is the one that every server reads; llama.cpp prefers its own `n_predict` on any route.
@@ -32,7 +32,7 @@ def generates(route: ModelRoute) -> bool:
 
 def prompts(body: Body) -> int:
     """A completion may have a list of prompts, each with answers of its own."""
-    view = body.view("prompt")
+    view = body.view("prompt") if isinstance(body, JsonBody) else None
     return jsontext.length(view) if view is not None and _LIST_OF_PROMPTS.match(view) else 1
 
 
