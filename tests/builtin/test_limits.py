@@ -198,3 +198,10 @@ async def test_a_fallbacks_calls_at_once_are_freed_when_the_call_ends():
     failover = {"use": "failover", "retries": 0, "fallbacks": {"sim": ["paid"]}}
     async with rig(*servers, plugins=[{"use": "limits", "models": {"paid": {"calls_at_once": 1}}}, failover]) as test:
         assert [(await test.chat()).status_code for _ in range(3)] == [200] * 3
+
+
+async def test_a_fallback_at_its_cap_is_a_429_even_if_the_first_model_is_gone():
+    plugins = [limits(models={"sim": {"calls_per_minute": 1}}), {"use": "failover", "fallbacks": {"gone": ["sim"]}}]
+    async with rig(plugins=plugins) as test:
+        served, refused = [await test.chat(model="gone") for _ in range(2)]
+        assert (served.status_code, refused.status_code, "retry-after" in refused.headers) == (200, 429, True)

@@ -125,7 +125,7 @@ class _Plan:
             else:
                 if error.code == "no_backend" and self._transient and not self._way_back:
                     self._way_back = self._call, self._avoid.copy(), self._transient.copy()
-                if self._last is None or error.code in ("queue_full", "queue_timeout"):
+                if self._last is None or error.code in ("queue_full", "queue_timeout", "rate_limit_exceeded"):
                     self._last = error
                 self._fall_back(self._last)
         else:
