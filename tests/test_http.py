@@ -149,6 +149,7 @@ async def test_models_health_and_readiness():
         (b'{"model":"sim","n":1e999}', 400, "out of range"),
         (b'{"model":"sim","n":129}', 400, "limits.choices"),
         (b'{"model":"sim","n_cmpl":129}', 400, "limits.choices"),
+        (b'{"model":"sim","n":4,"n_cmpl":1}', 400, "`n` and `n_cmpl` differ"),
         (b'{"model":"sim","Model":"other"}', 400, "only once"),
         (b'{"model":"sim","a":' + b"[" * 200 + b"]" * 200 + b"}", 400, "limits.nesting"),
         (b'{"model":"sim","a":' + b"[" * 100_000, 400, "limits.nesting"),

@@ -92,7 +92,7 @@ class Call(Struct, frozen=True, eq=False):
     @property
     def prompts(self) -> int:
         """How many prompts it has, each with choices of its own: more than one only in a completion's list."""
-        return 1 if self.route.name == "chat" else budget.prompts(self.body)
+        return 1 if self.route.name == "chat" and "messages" in self.body else budget.prompts(self.body)
 
     @property
     def wants_usage(self) -> bool:

@@ -156,3 +156,5 @@ def _check_choices(body: Body, limit: int) -> None:
             raise invalid(f"`{name}` must be a positive integer.", param=name)
         if count is not None and count > limit:
             raise invalid(f"`{name}` is above {limit} (limits.choices).", code="limit_exceeded", param=name)
+    if len({body.get("n"), body.get("n_cmpl")} - {None}) > 1:
+        raise invalid("`n` and `n_cmpl` differ, and servers disagree on which counts.", param="n")

@@ -7,6 +7,7 @@ import pytest
 from llmgate_ledger import money, reserving
 from llmgate_ledger.entries import Entry, Work, month_of
 from llmgate_ledger.tariff import Terms
+from starlette.responses import JSONResponse
 
 from llmgate import hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, until
@@ -83,6 +84,25 @@ async def test_output_beyond_the_cap_is_not_charged(store):
         await bank.fund(30)
         assert (await bank.chat(max_tokens=5)).json()["usage"]["completion_tokens"] == 100
         assert await bank.wallet() == (25, 5, 0)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [("/invocations", {"n": 4, "prompt": "a"}), ("/v1/request", {"prompt": list("abcd"), "redundancy": 1})],
+)
+async def test_the_cap_is_for_each_answer(sqlite, path, fields):
+    class FourAnswers(SimulatedServer):
+        async def __call__(self, scope, receive, send):
+            answer = {
+                "choices": [{"index": i, "text": "a"} for i in range(4)],
+                "usage": {"prompt_tokens": 4, "completion_tokens": 40},
+            }
+            await (JSONResponse(answer) if scope.get("method") == "POST" else super().__call__)(scope, receive, send)
+
+    async with sqlite.gateway(FourAnswers(kind="vllm"), prepaid=True, plugins=["vote"]) as bank:
+        await bank.fund(100)
+        assert (await bank.ask("POST", path, json={"model": "sim", "max_tokens": 10} | fields)).status_code == 200
+        assert await bank.wallet() == (60, 40, 0)
 
 
 class LinksToMore:

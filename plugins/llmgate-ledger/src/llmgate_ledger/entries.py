@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from llmgate import Attempt, Call, Usage
+from llmgate.protocol import GENERIC
 from llmgate_ledger.tariff import Tariff, Terms, only_model
 
 _LONGEST_NAME = 400
@@ -71,7 +72,8 @@ def _work(call: Call, attempt: Attempt, tariff: Tariff, caps: Mapping[str, int |
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
     rate = None if free or attempt.outcome == "failed" else tariff.rate(*names)
     # The backend writes the bill, and its owner may be the one who is paid.
-    allowed = cap * call.choices * call.prompts if (cap := caps.get(served)) else output
+    countable = call.route.dialect is not GENERIC and "best_of" not in call.body
+    allowed = cap * call.choices * call.prompts if (cap := caps.get(served)) and countable else output
     cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.
