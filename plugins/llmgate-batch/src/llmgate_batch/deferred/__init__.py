@@ -107,7 +107,10 @@ class Deferred:
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        if not (self._is_asked_for(call) and self._backend.serves(call.model)):
+        if not self._is_asked_for(call):
+            return call_next(call)
+        call = call.with_notes(deferred_max_tokens=call.max_tokens)
+        if not self._backend.serves(call.model):
             return call_next(call)
         # A provider makes all of a call's choices from one line, so there is nothing to fan out.
         whole = call.with_claim(slots=min(call.claim.slots, 1))
@@ -152,8 +155,8 @@ class Deferred:
     async def _only_once(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
             async with AsyncExitStack() as stack:
-                with receipted(call, self._backend.name):
-                    reply = await stack.enter_async_context(call_next(labelled(call, self._backend.name)))
+                with receipted(labelled(call, self._backend.name)) as marked:
+                    reply = await stack.enter_async_context(call_next(marked))
                 yield reply
         except BackendError as error:
             error.failure = Failure.REJECTED  # The one class that `failover` never retries.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 import json
+import secrets
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,8 @@ from llmgate_batch.deferred.responses import response_events
 
 # Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
 _LABEL = "x-llmgate-deferred"
+# A ledger fills these in by what funds are left, so a retry's may differ. The client's own is in the label.
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _receipt: ContextVar[Receipt] = ContextVar("receipt")
 
 
@@ -31,22 +34,23 @@ def labelled(call: Call, backend: str) -> Call:
         # A vote's ballots may be the same to the byte, and each must still be a line of its own.
         copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
         copies[call.body.raw] += 1
-        sender = [backend, call.caller.name, key, copies[call.body.raw]]
+        sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_max_tokens")]
     return call.with_backend_headers({_LABEL: json.dumps([call.route.path, sender])})
 
 
 @contextmanager
-def receipted(call: Call, backend: str) -> Iterator[None]:
-    """Has the attempt that is made inside say which line it had, or that it had none and so used nothing."""
-    earlier, token = len(call.record.attempts), _receipt.set(receipt := Receipt())
+def receipted(call: Call) -> Iterator[Call]:
+    """Has an attempt at the call that this gives say which line it had, or that it had none and so used nothing."""
+    mark, token = secrets.token_hex(8), _receipt.set(receipt := Receipt())
     try:
-        yield
+        yield call.with_claim(task=mark)
     finally:
         _receipt.reset(token)
-        if attempt := next((a for a in call.record.attempts[earlier:] if a.backend == backend), None):
-            attempt.task = receipt.line
-            if receipt.line is None:
-                attempt.usage = Usage()
+        for attempt in call.record.attempts:
+            if attempt.task == mark:
+                attempt.task = call.claim.task or receipt.line
+                if receipt.line is None:
+                    attempt.usage = Usage()
 
 
 class DeferredTransport:
@@ -78,7 +82,8 @@ class _Order:
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self.model, self.body = fields["model"], encode(fields)
         # With the body in it, a key that is used again for another question cannot get this one's answer.
-        identity = encode([sender, self.path, fields], order="sorted") if sender else None
+        question = {name: value for name, value in fields.items() if name not in _CAPS}
+        identity = encode([sender, self.path, question], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
 
     def answer(self, body: dict[str, Any]) -> _Whole:
