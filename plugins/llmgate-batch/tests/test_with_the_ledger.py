@@ -1,15 +1,17 @@
 """Work that is sent again is paid for once."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from decimal import Decimal
 
 import pytest
 
-from llmgate.testing import Answer, SimulatedServer, until
+from llmgate import hookimpl
+from llmgate.testing import Answer, SimulatedServer, serve, until
 from tests.support import hang_up
 
 from .jobs import auth, batching, ended, numbered, run, start
-from .scripted import Scripted, ask, deferring, gathered, said
+from .scripted import RULE, Scripted, ask, deferred, deferring, gathered, said
 
 pytest.importorskip("llmgate_ledger")
 
@@ -67,3 +69,52 @@ async def test_a_call_that_leaves_before_its_job_is_submitted_costs_nothing(tmp_
         await hang_up(call)
         await until(lambda: test.records)
         assert (test.records[0].outcome, await spent(test)) == ("cancelled", 0)
+
+
+async def test_lines_that_fall_back_to_a_dearer_model_take_turns_at_the_funds(tmp_path):
+    prices = {"gone": {"input": 0.1, "output": 0.4}, "dear": {"input": 15, "output": 75}}
+    ledger = {"use": "ledger", "prices": prices, "monthly_budget": 0.25}
+    plugins = [ledger, {"use": "failover", "fallbacks": {"gone": ["dear"]}}]
+    async with batching(tmp_path, dear := SimulatedServer(["dear"], slots=20), plugins=plugins) as (test, sdk):
+        batch = await run(sdk, numbered(20, model="gone"))
+        outcomes = (await test.client.get("/v1/usage?by=outcome")).json()["data"]
+        assert (batch.request_counts.completed, [(row["outcome"], row["calls"]) for row in outcomes]) == (
+            20,
+            [("ok", 20)],
+        )
+        assert min(request.json["max_tokens"] for request in dear.requests) > 3000
+
+
+async def test_a_retry_joins_its_job_though_the_funds_now_allow_a_lower_cap(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), plugins=[LEDGER | {"monthly_budget": 2000}]) as test:
+        once = (await ask(test, headers=KEYED)).json()["usage"]["total_tokens"]
+        assert (said(await ask(test, headers=KEYED)), len(provider.jobs), await spent(test)) == ("Hello", 1, once)
+        await ask(test, headers=KEYED, max_tokens=50)
+        assert len(provider.jobs) == 2
+
+
+async def test_a_deferred_line_that_a_restart_moved_to_another_job_is_charged_once(tmp_path):
+    provider = Scripted()
+    async with serve(provider.app, lifespan="off") as hosted:
+        async with batching(tmp_path, plugins=[RULE, deferred(hosted.url, window=60), LEDGER]) as (test, sdk):
+            batch = await start(sdk, numbered(1, model="batch/big"))
+            await gathered(test, 1)
+        async with batching(tmp_path, plugins=[RULE, deferred(hosted.url), LEDGER]) as (test, sdk):
+            batch = await ended(sdk, batch)
+            cut_short, _ = (await test.client.get("/v1/usage?by=outcome")).json()["data"]
+            assert await spent(test) == max(Decimal(cut_short["cost"]), batch.usage.total_tokens)
+
+
+async def test_each_ballot_of_a_retried_vote_is_charged_once(tmp_path):
+    class YieldsFirst:
+        @hookimpl
+        @asynccontextmanager
+        async def attempt(self, call, call_next):
+            await everyone.wait()
+            async with call_next(call) as reply:
+                yield reply
+
+    everyone, plugins = asyncio.Barrier(3), [LEDGER, {"use": "vote", "wait": "all"}, YieldsFirst()]
+    async with deferring(tmp_path, Scripted(), plugins=plugins) as test:
+        once = (await ask(test, headers=KEYED, redundancy=3)).json()["usage"]["total_tokens"]
+        assert (said(await ask(test, headers=KEYED, redundancy=3)), await spent(test)) == ("Hello", once)

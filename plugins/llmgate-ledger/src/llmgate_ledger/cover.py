@@ -28,6 +28,7 @@ class Cover:
         self._max_output = max_output
         self.caps: dict[str, int | None] = {}
         """By model. Where output is free there is none."""
+        self.may_hold_funds = False
         self._asking = asyncio.Lock()
 
     async def reserve(self) -> None:
@@ -61,9 +62,12 @@ class Cover:
         return self.caps[model]
 
     async def _granted(self, need: Need) -> int:
+        self.may_hold_funds = True
         grant = await self._clerk.reserve(need)
         if grant.tokens is None:
-            raise self._refusal(need, grant.tightest)
+            refusal = self._refusal(need, grant.tightest)
+            self.may_hold_funds = refusal.code != "funds_reserved"
+            raise refusal
         return grant.tokens
 
     def _need(self, model: str) -> Need:

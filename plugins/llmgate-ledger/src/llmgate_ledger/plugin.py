@@ -111,8 +111,9 @@ class Ledger:
         """Enters a call that broke off, since only its finished record says whether it failed or was cancelled."""
         if not call.route.gated or record.caller is None or _ENTERED in call.shared:
             return
-        # A task that was told to wait will come again, and there is nothing to record or to free.
-        if not (call.claim.task and record.status == 429 and not record.attempts and not _caps(call)):
+        # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
+        cover: Cover | None = call.shared.get(_COVER)
+        if not (call.claim.task and record.status == 429) or record.attempts or (cover and cover.may_hold_funds):
             self._started().enter(entry_of(call, record.outcome, self.tariff, _caps(call)))
 
     @hookimpl

@@ -54,7 +54,7 @@ class Grant(Struct, frozen=True):
 
 
 def reserve(connection: Connection, worker: str, needs: Sequence[Need]) -> list[Grant]:
-    """A call that asks again keeps the larger of its two reservations."""
+    """A call that asks again keeps the larger of its two reservations. One that must wait keeps none."""
     locked = accounts.lock(connection, {need.caller for need in needs}, {need.month for need in needs})
     # A call that gave up waiting may be settled already, and then nothing would ever release it.
     over = posting.posted(connection, {need.id for need in needs})
@@ -66,7 +66,10 @@ def reserve(connection: Connection, worker: str, needs: Sequence[Need]) -> list[
         tokens = need.tokens_for(tightest.free)
         waits = need.patient and tokens != need.tokens_for(tightest.funds)
         grants.append(grant := Grant(None if waits else tokens, tightest))
-        if grant.tokens is not None and need.id not in over:
+        if waits and amount:  # Or two calls could wait for each other.
+            connection.execute(reservations.delete().where(reservations.c.id == need.id))
+            amount = 0
+        elif grant.tokens is not None and need.id not in over:
             amount = max(amount, need.cost(grant.tokens))
             rows.append({"id": need.id, "caller": need.caller, "worker": worker, "month": need.month, "amount": amount})
         account.hold(need.id, need.month, amount)

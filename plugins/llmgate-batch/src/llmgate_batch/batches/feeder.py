@@ -21,6 +21,8 @@ logger = logging.getLogger("llmgate.batch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
 _PASSING = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
+# A line that ends may free what these wait for.
+_HELD_BY_OTHER_CALLS = ("funds_reserved", "rate_limit_exceeded")
 _MOST_DEATHS = 3
 _TRIES_IN_A_ROUND = 2
 
@@ -41,6 +43,7 @@ class Feeder:
         self._in_flight = Counter[bytes]()
         self._deaths = Counter[int]()
         self._idle_rounds = 0
+        self._line_ended = asyncio.Condition()
 
     async def run(self, sheet: Worksheet, done: anyio.Event) -> None:
         while True:
@@ -58,6 +61,8 @@ class Feeder:
         if outcome := await self._settle(line):
             await self._record(sheet, line, outcome)
             self.note, self._idle_rounds = "", 0
+            async with self._line_ended:
+                self._line_ended.notify()
         self.window.release_on_behalf_of(line.number)
 
     async def _settle(self, line: Line) -> Outcome | None:
@@ -102,7 +107,11 @@ class Feeder:
     async def _pause(self, error: GatewayError, tries: int) -> None:
         self.note = error.summary or error.message
         # Not the whole of a long Retry-After: a limit may be raised meanwhile.
-        await asyncio.sleep(min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE))
+        with anyio.move_on_after(min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)):
+            if error.code not in _HELD_BY_OTHER_CALLS or isinstance(error, BackendError):
+                await anyio.sleep_forever()
+            async with self._line_ended:
+                await self._line_ended.wait()
 
 
 def _passes(error: GatewayError) -> bool:
