@@ -113,7 +113,8 @@ class Ledger:
             return
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
         cover: Cover | None = call.shared.get(_COVER)
-        if not (call.claim.task and record.status == 429) or record.attempts or (cover and cover.may_hold_funds):
+        told_to_wait = call.claim.task and record.status == 429
+        if not told_to_wait or record.attempts or (cover and cover.may_hold_funds):
             self._started().enter(entry_of(call, record.outcome, self.tariff, _caps(call)))
 
     @hookimpl

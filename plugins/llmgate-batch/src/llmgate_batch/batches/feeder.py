@@ -107,11 +107,13 @@ class Feeder:
     async def _pause(self, error: GatewayError, tries: int) -> None:
         self.note = error.summary or error.message
         # Not the whole of a long Retry-After: a limit may be raised meanwhile.
-        with anyio.move_on_after(min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)):
-            if error.code not in _HELD_BY_OTHER_CALLS or isinstance(error, BackendError):
-                await anyio.sleep_forever()
-            async with self._line_ended:
-                await self._line_ended.wait()
+        seconds = min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)
+        if error.code in _HELD_BY_OTHER_CALLS and not isinstance(error, BackendError):
+            with anyio.move_on_after(seconds):
+                async with self._line_ended:
+                    await self._line_ended.wait()
+        else:
+            await anyio.sleep(seconds)
 
 
 def _passes(error: GatewayError) -> bool:
