@@ -30,6 +30,11 @@ def generates(route: ModelRoute) -> bool:
     return route.path in _NESTED or (route.name in _FIELDS and route.path != "/embedding")
 
 
+def fields(route: ModelRoute) -> tuple[str, ...]:
+    """Those at the top of the body."""
+    return _FIELDS.get(route.name, ()) if generates(route) else ()
+
+
 def prompts(body: Body) -> int:
     """A completion may have a list of prompts, each with answers of its own."""
     view = body.view("prompt") if isinstance(body, JsonBody) else None
@@ -54,7 +59,7 @@ def capped(route: ModelRoute, body: Body, most: int, kind: Kind | None) -> dict[
         holder, name = _NESTED[route.path]
         table = _table(body, holder)
         return {} if _within(table.get(name), most) else {holder: table | {name: _lowered(table.get(name), most)}}
-    names = _FIELDS[route.name] if generates(route) else ()
+    names = fields(route)
     stated = {name: value for name in names if (value := body.get(name)) is not None}
     # OpenAI refuses `max_tokens` beside `max_completion_tokens`, and Ollama reads only the first.
     if names and names[0] not in stated and not ("max_completion_tokens" in stated and kind in (None, "openai")):

@@ -110,6 +110,11 @@ class Call(Struct, frozen=True, eq=False):
         """The most tokens that it asks for in each choice, however its dialect says so."""
         return budget.max_tokens(self.route, self.body)
 
+    @property
+    def max_tokens_fields(self) -> tuple[str, ...]:
+        """The top-level fields from which a server may read that limit, on this route."""
+        return budget.fields(self.route)
+
     def estimate(self, max_tokens: int) -> Usage:
         """The work of all its ballots and choices, if each takes all it may; `max_tokens` if it states no most."""
         answers = self.choices * self.prompts if self.generates else 0

@@ -135,6 +135,7 @@ async def test_a_cap_on_output_is_put_where_the_server_reads_it(kind, path, give
         @hookimpl
         def attempt(self, call, call_next):
             assert (call.generates, call.max_tokens, call.estimate(7).completion_tokens) == (True, most, most or 7)
+            assert set(call.max_tokens_fields) >= sent.keys() - {"options"}
             return call_next(call.with_max_tokens(50))
 
     async with rig(SimulatedServer(kind=kind), plugins=[Cap()]) as test:

@@ -124,7 +124,7 @@ async def test_an_ordinary_call_never_goes_to_the_provider(tmp_path):
         assert said(await ask(test, model="eu/sim")) == (503, "no_route")
         assert "only in batches" in (await ask(test, model="big")).json()["error"]["message"]
         assert (await test.client.post("/tokenize", json={"model": "batch/big", "content": "a"})).status_code == 404
-        forged = {"x-llmgate-deferred": '["/v1/chat/completions", null]'}
+        forged = {"x-llmgate-deferred": '["/v1/chat/completions", [], null]'}
         await test.sockets[0].kill()
         assert [(await ask(test, model="sim", headers=forged)).status_code for _ in range(2)] == [502, 503]
         assert not provider.asked

@@ -28,7 +28,6 @@ _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
     *("guided_grammar", "echo"),
 )
-_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
 _RESUMABLE = (Failure.DIED, Failure.PATH, Failure.SERVER, Failure.TIMEOUT, Failure.BUSY)
 
 
@@ -62,11 +61,7 @@ class Resume:
         self, call: Call, backend: Backend, call_next: CallNext, answer: _Answer
     ) -> AsyncIterator[Reply]:
         await answer.count_tokens(call, backend)
-        fields: dict[str, Any] = {
-            name: max(limit - answer.tokens, 1)
-            for name in _TOKEN_LIMITS
-            if type(limit := call.get(name)) is int and limit > 0
-        }
+        fields: dict[str, Any] = {name: max(limit - answer.tokens, 1) for name, limit in _limits(call).items()}
         if backend.kind == "vllm":  # llama.cpp continues a last assistant message unasked.
             fields |= {"continue_final_message": True, "add_generation_prompt": False}
         async with call_next(call.with_fields(**fields)) as reply:
@@ -148,7 +143,7 @@ class _Answer:
         return event.with_data(chunk | self.head)
 
     def at_limit(self, call: Call) -> bool:
-        return any(type(limit := call.get(name)) is int and 0 < limit <= len(self._pieces) for name in _TOKEN_LIMITS)
+        return any(limit <= len(self._pieces) for limit in _limits(call).values())
 
     def cut_off(self, call: Call) -> Iterator[Event]:
         """The end of a stream whose server died after its last token."""
@@ -189,6 +184,10 @@ class _Answer:
         if content:
             self._owed_space = ""
         return content
+
+
+def _limits(call: Call) -> dict[str, int]:
+    return {name: limit for name in call.max_tokens_fields if type(limit := call.get(name)) is int and limit > 0}
 
 
 def _plain(call: Call) -> bool:

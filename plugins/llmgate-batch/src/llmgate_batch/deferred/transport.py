@@ -23,8 +23,6 @@ from llmgate_batch.deferred.responses import response_events
 
 # Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
 _LABEL = "x-llmgate-deferred"
-# A ledger fills these in by what funds are left, so a retry's may differ. The client's own is in the label.
-_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "n_predict")
 _receipt: ContextVar[Receipt] = ContextVar("receipt")
 
 
@@ -35,7 +33,7 @@ def labelled(call: Call, backend: str) -> Call:
         copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
         copies[call.body.raw] += 1
         sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_max_tokens")]
-    return call.with_backend_headers({_LABEL: json.dumps([call.route.path, sender])})
+    return call.with_backend_headers({_LABEL: json.dumps([call.route.path, call.max_tokens_fields, sender])})
 
 
 @contextmanager
@@ -76,13 +74,14 @@ class DeferredTransport:
 
 class _Order:
     def __init__(self, label: bytes, raw: bytes) -> None:
-        self.path, sender = json.loads(label)
+        self.path, caps, sender = json.loads(label)
         fields = loads(raw)
         self._stream, options = fields.pop("stream", False), fields.pop("stream_options", None)
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self.model, self.body = fields["model"], encode(fields)
         # With the body in it, a key that is used again for another question cannot get this one's answer.
-        question = {name: value for name, value in fields.items() if name not in _CAPS}
+        # A ledger sets the caps by what funds are left, so a retry's may differ. The client's own is in `sender`.
+        question = {name: value for name, value in fields.items() if name not in caps}
         identity = encode([sender, self.path, question], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
 
