@@ -206,3 +206,10 @@ async def test_a_fallback_at_its_cap_is_a_429_even_if_the_first_model_is_gone():
     async with rig(plugins=plugins) as test:
         served, refused = [await test.chat(model="gone") for _ in range(2)]
         assert (served.status_code, refused.status_code, "retry-after" in refused.headers) == (200, 429, True)
+
+
+async def test_a_fallback_at_its_cap_does_not_hide_that_a_server_died_under_the_call():
+    servers = SimulatedServer(answer=Answer(after=0, fault="die")), SimulatedServer(["paid"])
+    plugins = [limits(models={"paid": {"calls_per_minute": 1}}), {"use": "failover", "fallbacks": {"sim": ["paid"]}}]
+    async with rig(*servers, plugins=plugins) as test:
+        assert [(await test.chat(model=model)).status_code for model in ("paid", "sim")] == [200, 502]

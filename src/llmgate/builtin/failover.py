@@ -125,7 +125,9 @@ class _Plan:
             else:
                 if error.code == "no_backend" and self._transient and not self._way_back:
                     self._way_back = self._call, self._avoid.copy(), self._transient.copy()
-                if self._last is None or error.code in ("queue_full", "queue_timeout", "rate_limit_exceeded"):
+                # A 429 would invite a call that kills its server to come again.
+                capped = error.code == "rate_limit_exceeded" and not self._deaths
+                if self._last is None or capped or error.code in ("queue_full", "queue_timeout"):
                     self._last = error
                 self._fall_back(self._last)
         else:
