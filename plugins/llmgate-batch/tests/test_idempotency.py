@@ -165,3 +165,13 @@ async def test_after_kill_9_a_kept_call_is_joined_and_an_abandoned_job_is_cancel
             await until(lambda: not provider.files)
     statuses = {provider.lines[batch["id"]][0]["body"]["model"]: batch["status"] for batch in provider.batches}
     assert (statuses, len(provider.batches)) == ({"kept": "completed", "left": "cancelled"}, 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [({"max_tokens": 50}, {"max_completion_tokens": 50}), ({"max_tokens": 0}, {})]
+)
+async def test_a_cap_that_the_client_states_another_way_makes_a_new_call(tmp_path, first, second):
+    async with deferring(tmp_path, provider := Scripted()) as test:
+        for fields in (first, second):
+            assert said(await ask(test, headers=KEYED, **fields)) == "Hello"
+        assert len(provider.jobs) == 2

@@ -109,7 +109,7 @@ class Deferred:
     def handle(self, call: Call, call_next: CallNext) -> Replying:
         if not self._is_asked_for(call):
             return call_next(call)
-        call = call.with_notes(deferred_max_tokens=call.max_tokens)
+        call = call.with_notes(deferred_caps=[call.get(name) for name in call.max_tokens_fields])
         if not self._backend.serves(call.model):
             return call_next(call)
         # A provider makes all of a call's choices from one line, so there is nothing to fan out.

@@ -32,7 +32,7 @@ def labelled(call: Call, backend: str) -> Call:
         # A vote's ballots may be the same to the byte, and each must still be a line of its own.
         copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
         copies[call.body.raw] += 1
-        sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_max_tokens")]
+        sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_caps")]
     return call.with_backend_headers({_LABEL: json.dumps([call.route.path, call.max_tokens_fields, sender])})
 
 
@@ -80,7 +80,7 @@ class _Order:
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self.model, self.body = fields["model"], encode(fields)
         # With the body in it, a key that is used again for another question cannot get this one's answer.
-        # A ledger sets the caps by what funds are left, so a retry's may differ. The client's own is in `sender`.
+        # A ledger sets the caps by what funds are left, so a retry's may differ. The client's own are in `sender`.
         question = {name: value for name, value in fields.items() if name not in caps}
         identity = encode([sender, self.path, question], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
