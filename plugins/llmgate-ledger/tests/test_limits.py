@@ -87,10 +87,16 @@ async def test_output_beyond_the_cap_is_not_charged(store):
 
 
 @pytest.mark.parametrize(
-    ("path", "fields"),
-    [("/invocations", {"n": 4, "prompt": "a"}), ("/v1/request", {"prompt": list("abcd"), "redundancy": 1})],
+    ("path", "fields", "charge"),
+    [
+        ("/invocations", {"n": 4, "prompt": "a"}, 40),
+        ("/v1/request", {"prompt": list("abcd"), "redundancy": 1}, 40),
+        ("/v1/completions", {"prompt": "a", "best_of": 4}, 40),
+        ("/v1/completions", {"prompt": "a", "best_of": 1}, 10),
+        ("/v1/completions", {"prompt": "a", "best_of": None}, 10),
+    ],
 )
-async def test_the_cap_is_for_each_answer(sqlite, path, fields):
+async def test_the_cap_is_for_each_answer(sqlite, path, fields, charge):
     class FourAnswers(SimulatedServer):
         async def __call__(self, scope, receive, send):
             answer = {
@@ -102,7 +108,7 @@ async def test_the_cap_is_for_each_answer(sqlite, path, fields):
     async with sqlite.gateway(FourAnswers(kind="vllm"), prepaid=True, plugins=["vote"]) as bank:
         await bank.fund(100)
         assert (await bank.ask("POST", path, json={"model": "sim", "max_tokens": 10} | fields)).status_code == 200
-        assert await bank.wallet() == (60, 40, 0)
+        assert await bank.wallet() == (100 - charge, charge, 0)
 
 
 class LinksToMore:

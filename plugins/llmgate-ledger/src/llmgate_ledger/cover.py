@@ -25,8 +25,8 @@ class Cover:
         self._call = call
         self._tariff = tariff
         self._clerk = clerk
-        self._max_output = max_output
-        self.caps: dict[str, int | None] = {}
+        self._most = min(call.max_tokens or max_output, MOST_TOKENS)
+        self._caps: dict[str, int | None] = {}
         """By model. Where output is free there is none."""
         self.may_hold_funds = False
         self._asking = asyncio.Lock()
@@ -52,21 +52,26 @@ class Cover:
                 reply = await held.enter_async_context(call_next(call))  # Less room is left than the cap allows.
             yield reply
 
+    def billable(self, model: str, task: str | None) -> int | None:
+        """The most tokens to pay for in each answer. A task may join a try that began when the funds allowed more."""
+        cap = self._caps.get(model)
+        return self._most if cap and task else cap
+
     async def _cap(self, model: str) -> int | None:
         """A fallback has a price of its own, so the reservation may have to grow."""
         async with self._asking:
-            if model not in self.caps:
+            if model not in self._caps:
                 need = self._need(model)
                 tokens = await self._granted(need) if need.cost(need.most) else None
-                self.caps[model] = tokens if need.each_token else None
-        return self.caps[model]
+                self._caps[model] = tokens if need.each_token else None
+        return self._caps[model]
 
     async def _granted(self, need: Need) -> int:
         self.may_hold_funds = True
         grant = await self._clerk.reserve(need)
         if grant.tokens is None:
             refusal = self._refusal(need, grant.tightest)
-            self.may_hold_funds = refusal.code != "funds_reserved"
+            self.may_hold_funds = need.in_parts or refusal.status != 429
             raise refusal
         return grant.tokens
 
@@ -79,7 +84,6 @@ class Cover:
             raise GatewayError(403, message, code="no_price", param="model")
         estimate, stated = call.estimate(1), call.max_tokens
         answers = estimate.completion_tokens // (stated or 1)
-        most = min(stated or self._max_output, MOST_TOKENS)
         return Need(
             id=call.id,
             caller=storable(call.caller.name),
@@ -87,16 +91,18 @@ class Cover:
             month=month_of(call.record.started),
             prompt=estimate.prompt_tokens * _BYTES_PER_TOKEN * max(rate.input, rate.cached_input),
             each_token=answers * rate.output,
-            fewest=most if stated else 1,
-            most=most,
+            fewest=self._most if stated else 1,
+            most=self._most,
             patient=call.claim.background,
+            in_parts=call.claim.copies > 1 and bool(self._caps),
         )
 
     def _refusal(self, need: Need, limit: Limit) -> GatewayError:
         show = self._tariff.show
         if need.patient and need.tokens_for(limit.funds) is not None:
             message = f"Running calls have reserved {show(limit.reserved)} of the {limit.name}."
-            return GatewayError(429, message, code="funds_reserved", retry_after=1)
+            code = "fallback_funds_reserved" if self._caps else "funds_reserved"
+            return GatewayError(429, message, code=code, retry_after=1)
         if limit.name == "balance":
             code, funds, remedy = "insufficient_balance", f"the balance is {show(limit.funds)}", "Top up"
         else:

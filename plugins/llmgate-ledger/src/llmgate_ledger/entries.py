@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable
 
 from msgspec import Struct
 
@@ -15,6 +15,9 @@ from llmgate_ledger.tariff import Tariff, Terms, only_model
 
 _LONGEST_NAME = 400
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+Billable = Callable[[str, str | None], int | None]
+"""The most tokens to pay for in each answer, given its model and task."""
 
 
 class Work(Struct, frozen=True, array_like=True):
@@ -46,10 +49,9 @@ class Entry(Struct, frozen=True, array_like=True):
     work: list[Work]
 
 
-def entry_of(call: Call, outcome: str, tariff: Tariff, caps: Mapping[str, int | None]) -> Entry:
-    """`caps` has the most tokens that each answer was allowed, by model."""
+def entry_of(call: Call, outcome: str, tariff: Tariff, billable: Billable | None) -> Entry:
     record, caller = call.record, call.caller.name
-    work = [_work(call, attempt, tariff, caps, free=outcome == "failed") for attempt in record.attempts]
+    work = [_work(call, attempt, tariff, billable, free=outcome == "failed") for attempt in record.attempts]
     return Entry(
         record.id,
         storable(caller),
@@ -62,7 +64,7 @@ def entry_of(call: Call, outcome: str, tariff: Tariff, caps: Mapping[str, int | 
     )
 
 
-def _work(call: Call, attempt: Attempt, tariff: Tariff, caps: Mapping[str, int | None], *, free: bool) -> Work:
+def _work(call: Call, attempt: Attempt, tariff: Tariff, billable: Billable | None, *, free: bool) -> Work:
     pool = call.gateway.pool
     served = attempt.model or only_model(b for b in pool if b.name == attempt.backend)
     names = pool.names(served)
@@ -72,8 +74,9 @@ def _work(call: Call, attempt: Attempt, tariff: Tariff, caps: Mapping[str, int |
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
     rate = None if free or attempt.outcome == "failed" else tariff.rate(*names)
     # The backend writes the bill, and its owner may be the one who is paid.
-    countable = call.route.dialect is not GENERIC and "best_of" not in call.body
-    allowed = cap * call.choices * call.prompts if (cap := caps.get(served)) and countable else output
+    countable = call.route.dialect is not GENERIC and call.get("best_of") in (None, 1)
+    cap = billable(served, attempt.task) if billable and countable else None
+    allowed = cap * call.choices * call.prompts if cap else output
     cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.

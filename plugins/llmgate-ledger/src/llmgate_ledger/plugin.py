@@ -32,7 +32,7 @@ from llmgate_ledger.books import Books
 from llmgate_ledger.clerk import Clerk
 from llmgate_ledger.cover import Cover
 from llmgate_ledger.database import Database
-from llmgate_ledger.entries import entry_of
+from llmgate_ledger.entries import Billable, entry_of
 from llmgate_ledger.location import Location
 from llmgate_ledger.money import Amount
 from llmgate_ledger.routes import Routes
@@ -113,9 +113,9 @@ class Ledger:
             return
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
         cover: Cover | None = call.shared.get(_COVER)
-        told_to_wait = call.claim.task and record.status == 429
+        told_to_wait = call.claim.task and record.status in (429, 503)
         if not told_to_wait or record.attempts or (cover and cover.may_hold_funds):
-            self._started().enter(entry_of(call, record.outcome, self.tariff, _caps(call)))
+            self._started().enter(entry_of(call, record.outcome, self.tariff, _billable(call)))
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
@@ -149,7 +149,7 @@ class Ledger:
         async with call_next(call.with_metering()) as reply:
             yield reply
         # The slot is free by now, and the client's answer has not ended: no whole answer can go unentered.
-        entry = entry_of(call, _outcome(reply), self.tariff, _caps(call))
+        entry = entry_of(call, _outcome(reply), self.tariff, _billable(call))
         call.shared[_ENTERED] = True
         await clerk.enter_and_wait(entry)
 
@@ -159,9 +159,9 @@ class Ledger:
         return self._clerk
 
 
-def _caps(call: Call) -> Mapping[str, int | None]:
+def _billable(call: Call) -> Billable | None:
     cover: Cover | None = call.shared.get(_COVER)
-    return cover.caps if cover else {}
+    return cover.billable if cover else None
 
 
 def _outcome(reply: Reply) -> str:

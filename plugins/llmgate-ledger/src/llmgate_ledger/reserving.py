@@ -36,6 +36,8 @@ class Need(Struct, frozen=True):
     most: int
     patient: bool = False
     """It would rather wait for other calls to end than have less because of them."""
+    in_parts: bool = False
+    """Its other ballots may run on while one is refused."""
 
     def cost(self, tokens: int) -> int:
         return -(-(self.prompt + tokens * self.each_token) // MILLION)
@@ -54,7 +56,7 @@ class Grant(Struct, frozen=True):
 
 
 def reserve(connection: Connection, worker: str, needs: Sequence[Need]) -> list[Grant]:
-    """A call that asks again keeps the larger of its two reservations. One that must wait keeps none."""
+    """A call that asks again keeps the larger of its two reservations. One that must wait as a whole keeps none."""
     locked = accounts.lock(connection, {need.caller for need in needs}, {need.month for need in needs})
     # A call that gave up waiting may be settled already, and then nothing would ever release it.
     over = posting.posted(connection, {need.id for need in needs})
@@ -66,7 +68,7 @@ def reserve(connection: Connection, worker: str, needs: Sequence[Need]) -> list[
         tokens = need.tokens_for(tightest.free)
         waits = need.patient and tokens != need.tokens_for(tightest.funds)
         grants.append(grant := Grant(None if waits else tokens, tightest))
-        if waits and amount:  # Or two calls could wait for each other.
+        if waits and amount and not need.in_parts:  # Or two calls could wait for each other.
             connection.execute(reservations.delete().where(reservations.c.id == need.id))
             amount = 0
         elif grant.tokens is not None and need.id not in over:
