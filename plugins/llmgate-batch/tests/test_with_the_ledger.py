@@ -6,12 +6,12 @@ from decimal import Decimal
 
 import pytest
 
-from llmgate import hookimpl
-from llmgate.testing import Answer, SimulatedServer, serve, until
+from llmgate import GatewayError, Stage, hookimpl
+from llmgate.testing import Answer, Refusal, SimulatedServer, serve, until
 from tests.support import hang_up
 
-from .jobs import auth, batching, ended, numbered, run, start
-from .scripted import RULE, Scripted, ask, deferred, deferring, gathered, said
+from .jobs import auth, batching, ended, numbered, reaches, run, start
+from .scripted import RULE, Scripted, ask, completion, deferred, deferring, gathered, response, said
 
 pytest.importorskip("llmgate_ledger")
 
@@ -118,3 +118,97 @@ async def test_each_ballot_of_a_retried_vote_is_charged_once(tmp_path):
     async with deferring(tmp_path, Scripted(), plugins=plugins) as test:
         once = (await ask(test, headers=KEYED, redundancy=3)).json()["usage"]["total_tokens"]
         assert (said(await ask(test, headers=KEYED, redundancy=3)), await spent(test)) == ("Hello", once)
+
+
+def per_output_token(**prices):
+    return {model: {"input": 0, "output": price * 1_000_000} for model, price in prices.items()}
+
+
+async def reserved(test):
+    return Decimal((await test.client.get("/v1/wallet/balance")).json()["reserved"])
+
+
+async def calls_entered(test):
+    return sum(row["calls"] for row in (await test.client.get("/v1/usage?by=outcome")).json()["data"])
+
+
+@pytest.mark.slow
+async def test_lines_whose_first_model_fails_slowly_do_not_keep_each_other_from_the_fallback(tmp_path):
+    prices = {"cheap": {"input": 0.1, "output": 0.4}, "dear": {"input": 15, "output": 75}}
+    ledger = {"use": "ledger", "prices": prices, "monthly_budget": 0.25}
+    plugins = [ledger, {"use": "failover", "retries": 0, "fallbacks": {"cheap": ["dear"]}}]
+    cheap = SimulatedServer(["cheap"], slots=1, answer=Answer(delay=2, fault="error"))
+    async with batching(tmp_path, cheap, SimulatedServer(["dear"]), plugins=plugins) as (_, sdk):
+        batch = await start(sdk, numbered(8, model="cheap"))
+        await reaches(sdk, batch, lambda batch: batch.request_counts.completed >= 2, timeout=50)
+
+
+async def test_a_retry_pays_for_the_whole_answer_of_the_job_that_it_joins(tmp_path):
+    usage = {"prompt_tokens": 5, "completion_tokens": 900, "total_tokens": 905}
+    provider = Scripted(lambda body: response(completion({"content": "Long"}) | {"usage": usage}))
+    ledger = {"use": "ledger", "prices": per_output_token(big=1, local=1), "monthly_budget": 2000}
+    local = SimulatedServer(["local"], answer=Answer("one", hold=(release := asyncio.Event())))
+    provider.held = True
+    async with deferring(tmp_path, provider, local, plugins=[ledger]) as test:
+        first = ask(test, headers=KEYED)
+        await until(lambda: provider.jobs)
+        await hang_up(first)
+        await until(lambda: test.records)
+        other = ask(test, model="local", max_tokens=1990)
+        await until(lambda: local.active)
+        retry = ask(test, headers=KEYED)
+        await until(lambda: test.gateway.pool.get("deferred").in_flight)
+        release.set()
+        await other
+        provider.held = False
+        assert (said(await retry), await spent(test)) == ("Long", 901)
+
+
+async def test_a_ballot_that_must_wait_for_funds_leaves_the_others_theirs(tmp_path):
+    class CountsRefusals:
+        stage = Stage.GUARD
+
+        @hookimpl
+        @asynccontextmanager
+        async def attempt(self, call, call_next):
+            try:
+                async with call_next(call) as reply:
+                    yield reply
+            except GatewayError as error:
+                refusals.append(error.status)
+                raise
+
+    refusals, release = [], asyncio.Event()
+    ledger = {"use": "ledger", "prices": per_output_token(sim=1, dear=2, other=1), "monthly_budget": 100}
+    failover = {"use": "failover", "retries": 0, "fallbacks": {"sim": ["dear"]}}
+    sim, dear, other = (SimulatedServer([name], answer=Answer(hold=release)) for name in ("sim", "dear", "other"))
+    sim.script(Refusal(500))
+    plugins = [CountsRefusals(), ledger, {"use": "vote", "wait": "all"}, failover]
+    async with batching(tmp_path, sim, dear, other, plugins=plugins) as (test, sdk):
+        call = asyncio.ensure_future(test.chat(model="other", max_tokens=50))
+        await until(lambda: other.active)
+        batch = await start(sdk, numbered(1, max_tokens=10, redundancy=3))
+        await until(lambda: sim.active == 2 and 429 in refusals)
+        assert await reserved(test) == 50 + 30
+        release.set()
+        await call
+        assert ((await ended(sdk, batch)).request_counts.completed, await reserved(test)) == (1, 0)
+
+
+async def test_a_line_that_waits_for_a_server_gets_no_entry_meanwhile(tmp_path):
+    async with batching(tmp_path, plugins=[LEDGER]) as (test, sdk):
+        await test.sockets[0].kill()
+        await test.chat()
+        batch = await start(sdk, numbered(2))
+        await until(lambda: sum(record.status == 503 for record in test.records) >= 4)
+        await test.sockets[0].start()
+        assert (await ended(sdk, batch)).request_counts.completed == 2
+        assert await calls_entered(test) == sum(bool(record.attempts) for record in test.records) >= 3
+
+
+async def test_waiting_for_funds_uses_up_no_calls_a_minute(tmp_path):
+    plugins = [{"use": "limits", "calls_per_minute": 7}, LEDGER | {"monthly_budget": 2000}]
+    async with batching(tmp_path, SimulatedServer(slots=8, answer=Answer(delay=0.05)), plugins=plugins) as (test, sdk):
+        assert (await run(sdk, numbered(6))).request_counts.completed == 6
+        assert any(record.status == 429 for record in test.records)
+        assert [(await test.chat()).status_code for _ in range(2)] == [200, 429]

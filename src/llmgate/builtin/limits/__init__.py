@@ -15,6 +15,7 @@ from llmgate import (
     CallNext,
     Count,
     Gateway,
+    GatewayError,
     Hold,
     Quota,
     Reply,
@@ -84,6 +85,7 @@ class RateLimits:
         rates, (hold, held) = call.gateway.stores.rates, self._hold(call, caps)
         of_tokens = {quota: cap for quota, cap in held.items() if cap.unit == "tokens"}
         tab = call.shared[self._tab_key] = _Tab(call.model, caps, hold)
+        refunds: dict[Quota, int] = {}
         try:
             if not await rates.reserve(hold):
                 raise refusal(hold, held)
@@ -92,8 +94,12 @@ class RateLimits:
         except BackendError as error:
             error.headers |= quota_headers(hold, held)
             raise
+        except GatewayError as error:
+            if call.claim.task and error.status in (429, 503) and not call.record.attempts:
+                refunds = dict.fromkeys(held, 0)  # A task that must wait is counted when it comes again.
+            raise
         finally:
-            rates.settle(hold, {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
+            rates.settle(hold, refunds or {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
             for later in tab.later:  # The first hold has charged their tokens.
                 rates.settle(later, {quota: 0 for quota in later.amounts if caps[quota].unit == "tokens"})
 

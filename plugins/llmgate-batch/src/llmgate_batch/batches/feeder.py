@@ -21,8 +21,9 @@ logger = logging.getLogger("llmgate.batch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
 _PASSING = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
+_FALLBACK_FUNDS = "fallback_funds_reserved"
 # A line that ends may free what these wait for.
-_HELD_BY_OTHER_CALLS = ("funds_reserved", "rate_limit_exceeded")
+_HELD_BY_OTHER_CALLS = ("funds_reserved", _FALLBACK_FUNDS, "rate_limit_exceeded")
 _MOST_DEATHS = 3
 _TRIES_IN_A_ROUND = 2
 
@@ -43,6 +44,7 @@ class Feeder:
         self._in_flight = Counter[bytes]()
         self._deaths = Counter[int]()
         self._idle_rounds = 0
+        self._answered = 0
         self._line_ended = asyncio.Condition()
 
     async def run(self, sheet: Worksheet, done: anyio.Event) -> None:
@@ -62,13 +64,14 @@ class Feeder:
             await self._record(sheet, line, outcome)
             self.note, self._idle_rounds = "", 0
             async with self._line_ended:
-                self._line_ended.notify()
+                self._line_ended.notify(2)  # One takes its place, and one finds out whether there is room for more.
         self.window.release_on_behalf_of(line.number)
 
     async def _settle(self, line: Line) -> Outcome | None:
         """None if its model is put off."""
         request_id, tries = f"{self._batch.id}-{line.number}", 0
         while line.model not in self._put_off:
+            answered_before = self._answered
             try:
                 return await self._call(line, request_id)
             except GatewayError as error:
@@ -76,6 +79,8 @@ class Feeder:
                     self._deaths[line.number] += 1
                 if self._deaths[line.number] == _MOST_DEATHS or not _passes(error):
                     return refused(line.custom_id, request_id, error)
+                if _waits_for_other_calls(error) and self._answered > answered_before:
+                    continue  # What it waits for may have come free while it was being refused.
                 if tries + 1 >= _TRIES_IN_A_ROUND and not self._in_flight[line.model]:
                     self._put_off[line.model] = error
                 else:
@@ -91,7 +96,9 @@ class Feeder:
             async with self._gateway.submit(
                 self._batch.endpoint, line.body, caller=self.owner, headers=headers, claim=claim
             ) as reply:
-                return await answered(line.custom_id, request_id, reply)
+                outcome = await answered(line.custom_id, request_id, reply)
+            self._answered += 1
+            return outcome
         finally:
             self._in_flight[line.model] -= 1
 
@@ -108,12 +115,20 @@ class Feeder:
         self.note = error.summary or error.message
         # Not the whole of a long Retry-After: a limit may be raised meanwhile.
         seconds = min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)
-        if error.code in _HELD_BY_OTHER_CALLS and not isinstance(error, BackendError):
+        if not _waits_for_other_calls(error):
+            return await anyio.sleep(seconds)
+        while True:
             with anyio.move_on_after(seconds):
                 async with self._line_ended:
                     await self._line_ended.wait()
-        else:
-            await anyio.sleep(seconds)
+                return
+            # Its try at the first model would hold funds again, and keep a running line from the fallback in turn.
+            if error.code != _FALLBACK_FUNDS or not self._in_flight.total():
+                return
+
+
+def _waits_for_other_calls(error: GatewayError) -> bool:
+    return error.code in _HELD_BY_OTHER_CALLS and not isinstance(error, BackendError)
 
 
 def _passes(error: GatewayError) -> bool:
