@@ -55,10 +55,17 @@ def nginx_config(folder: Path, port: int, urls: Sequence[str], balance: str = ""
 
 @contextlib.contextmanager
 def router(
-    name: str, urls: Sequence[str], model: str, *, smart: bool, core: int | None = None, config: str | None = None
+    name: str,
+    urls: Sequence[str],
+    model: str,
+    *,
+    smart: bool,
+    core: int | None = None,
+    config: str | None = None,
+    source: Path | None = None,
 ) -> Iterator[Process]:
     """With `smart`, a peer gets its best routing policy; without, its cheapest. It may not be ready yet."""
-    port, env = free_port(), {}
+    port, env = free_port(), {"PYTHONPATH": str(source)} if source else {}
     address = ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "config")
