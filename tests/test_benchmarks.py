@@ -22,11 +22,9 @@ def test_routing(tmp_path):
     said = run(
         "routing", f"--routers llmgate --workloads conversations --loads 0.9 --seeds 1 --seconds 3 --lanes 1 {files}"
     )
-    assert ("| conversations | 90% |" in said, " 0 failed" in said, (tmp_path / "chart.svg").exists()) == (
-        True,
-        True,
-        True,
-    )
+    assert "| conversations | 90% |" in said
+    assert " 0 failed" in said
+    assert (tmp_path / "chart.svg").exists()
 
 
 @pytest.mark.skipif(shutil.which("wrk") is None, reason="needs wrk on PATH: apt-get install wrk")

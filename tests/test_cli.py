@@ -48,7 +48,9 @@ async def test_init_writes_a_file_that_checks_with_every_example_turned_on(tmp_p
     monkeypatch.setenv("HOSTED_KEY", "sk-hosted")
     monkeypatch.setenv("WEB_KEY", "sk-web")
     status, said = await run("check")
-    assert (status, "authenticate  auth" in said, "sk-" in said) == (0, True, False)
+    assert status == 0
+    assert "authenticate  auth" in said
+    assert "sk-" not in said
 
 
 async def test_check_contacts_backends_only_with_probe():
@@ -61,7 +63,9 @@ async def test_check_contacts_backends_only_with_probe():
     async with serve(counting, lifespan="off") as served:
         assert ((await run("check", served.url))[0], contacts) == (0, [])
         status, said = await run("check", "--probe", served.url, f"127.0.0.1:{free_port()}")
-    assert (status, "llama.cpp; models: sim; 3 slots" in said, "Not ready: backend-2." in said) == (1, True, True)
+    assert status == 1
+    assert "llama.cpp; models: sim; 3 slots" in said
+    assert "Not ready: backend-2." in said
 
 
 async def test_keygen_prints_a_key_and_the_lines_that_admit_it(tmp_path):
@@ -99,7 +103,8 @@ async def test_serve_says_what_to_do_when_it_cannot():
     assert "--config my.toml" in (await run("serve", "my.toml"))[1]
     assert "absent.toml: cannot be read" in (await run("serve", "--config", "absent.toml"))[1]
     status, said = await run("serve", f"127.0.0.1:{free_port()}", "--host", "0.0.0.0")
-    assert (status, "--open" in said) == (2, True)
+    assert status == 2
+    assert "--open" in said
     async with serve(SimulatedServer(), lifespan="off") as taken:
         assert "cannot listen on" in (await run("serve", taken.url, "--port", str(taken.port)))[1]
 
@@ -135,7 +140,9 @@ async def test_serve_prints_what_it_learned_checks_host_and_drains_on_sigterm():
         assert text_of(in_time.content) == DEFAULT_ANSWER
         assert chunks_of(too_late.content)[-1]["error"]["code"] == "shutting_down"
         out, err = await gateway.process.communicate()
-        assert (gateway.process.returncode, out.count(b"/v1/chat/completions"), b"Traceback" in err) == (0, 2, False)
+        assert gateway.process.returncode == 0
+        assert out.count(b"/v1/chat/completions") == 2
+        assert b"Traceback" not in err
 
 
 async def test_explain_shows_each_step_and_contacts_nothing(tmp_path):
@@ -162,13 +169,17 @@ async def test_explain_shows_each_step_and_contacts_nothing(tmp_path):
         )
         status, said = await run("explain", "--model", "local/qwen3", "--caller", "web")
         manual = (Path(__file__).parent.parent / "docs/commands.md").read_text()
-        assert (status, contacts, said.partition("\n\n")[2] in manual) == (0, [], True)
+        assert status == 0
+        assert contacts == []
+        assert said.partition("\n\n")[2] in manual
         assert "--caller: other, web" in (await run("explain", "--model", "qwen3"))[1]
         assert (await run("explain", "--model", "qwen3", "--caller", "other"))[0] == 1
 
         (tmp_path / "request.json").write_text('{"model": "qwen"}', encoding="utf-16")
         status, said = await run("explain", "--request", "request.json", "--caller", "web", "--probe")
-        assert (status, "Did you mean 'qwen3'" in said, set(contacts)) == (1, True, {"GET"})
+        assert status == 1
+        assert "Did you mean 'qwen3'" in said
+        assert set(contacts) == {"GET"}
 
 
 @pytest.mark.parametrize("name", ["../up", "9lives", "vote", "existing"])
@@ -210,7 +221,9 @@ async def test_a_reload_under_load_loses_nothing_and_a_bad_file_changes_nothing(
 
 async def test_several_workers_are_refused_with_nothing_to_share_their_counts():
     status, said = await run("serve", f"127.0.0.1:{free_port()}", "--workers", "4")
-    assert (status, "each of 4 workers would count slots" in said, "redis" in said) == (2, True, True)
+    assert status == 2
+    assert "each of 4 workers would count slots" in said
+    assert "redis" in said
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
@@ -235,7 +248,8 @@ async def test_a_dead_worker_is_replaced_and_none_outlives_the_first_process(tmp
         gateway.process.send_signal(ending)
         _, said = await gateway.process.communicate()
     await until(lambda: all(not worker.is_running() or worker.status() == "zombie" for worker in living))
-    assert (gateway.process.returncode, b"Traceback" in said) == (-9 if ending == signal.SIGKILL else 0, False)
+    assert gateway.process.returncode == (-9 if ending == signal.SIGKILL else 0)
+    assert b"Traceback" not in said
 
 
 async def test_status_prints_the_pages_data_with_names_as_text(monkeypatch):
@@ -246,7 +260,8 @@ async def test_status_prints_the_pages_data_with_names_as_text(monkeypatch):
         monkeypatch.setenv("LLMGATE_KEY", "sk-admin")
         status, said = await run("status", f"{test.url}/v1/")
         assert json.loads((await run("status", f"{test.url}/status", "--json"))[1])["calls"][0]["why"] == "ranked first"
-    assert (status, "\x1b" in said) == (0, False)
+    assert status == 0
+    assert "\x1b" not in said
     assert all(
         part in said for part in ("0 of 4 slots", r"o\x1b[2Jps", "ranked first", "1 calls, 0 failed", "Plugin slots")
     )

@@ -150,7 +150,8 @@ async def test_every_distribution_installs_from_a_wheel_and_they_serve_together(
                 await asyncio.to_thread(subprocess.run, job, cwd=tmp_path, env={"LLMGATE_KEY": "k"}, check=True)
     report = subprocess.run([command, "ledger", "balances"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert len((tmp_path / "job.results.jsonl").read_text().splitlines()) == 10
-    assert ("-90.00" in report.stdout, server.peak <= 2) == (True, True)
+    assert "-90.00" in report.stdout
+    assert server.peak <= 2
 
 
 def listens(port):

@@ -61,4 +61,6 @@ async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(caplo
     async with gateway.lifespan():
         (early, early_tasks), (late, late_tasks) = await blocks_after(10_000), await blocks_after(50_000)
     assert statuses == {200, 404, 500, None}
-    assert (late - early < 10_000, late_tasks) == (True, early_tasks)  # A leak of one object a call would be 40,000.
+    # A leak of one object a call would be 40,000.
+    assert late - early < 10_000
+    assert late_tasks == early_tasks

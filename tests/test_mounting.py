@@ -106,7 +106,9 @@ async def test_a_mounted_gateway_starts_once_serves_and_hears_hang_ups(host, ser
         client.headers["x-api-key"] = "k"
         body = chat_body(model="org/sim")
         first = await asyncio.gather(*(client.post("/v1/chat/completions", json=body) for _ in range(20)))
-        assert ({reply.status_code for reply in first}, counting.starts, model.peak <= 4) == ({200}, 1, True)
+        assert {reply.status_code for reply in first} == {200}
+        assert counting.starts == 1
+        assert model.peak <= 4
         assert {request.path for request in model.requests} == {"/v1/chat/completions"}
         assert (await client.get("/v1/models/org/sim")).json()["id"] == "org/sim"
         assert (await client.get("/v1/models", headers={"x-api-key": "wrong"})).status_code == 401

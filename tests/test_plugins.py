@@ -194,7 +194,8 @@ async def test_a_plugin_that_raises_fails_only_its_own_call_and_frees_its_slot(w
     try:
         async with rig(SimulatedServer(slots=1), plugins=[raiser]) as test:
             reply = await test.chat()
-            assert (reply.status_code, "a private detail" in reply.text) == (500, False)
+            assert reply.status_code == 500
+            assert "a private detail" not in reply.text
             await test.idle()
             raiser.where = None
             assert (await test.chat()).status_code == 200
@@ -303,7 +304,9 @@ async def test_a_record_has_attempts_timings_and_usage():
         record = test.records[0]
     assert [(a.backend, a.status, a.outcome) for a in record.attempts] == [("a", 500, "failed"), ("b", 200, "ok")]
     assert (record.caller, record.model, record.backend, record.status) == ("anonymous", "sim", "b", 200)
-    assert (record.usage.prompt_tokens, record.usage.completion_tokens, record.usage.estimated) == (4, 9, False)
+    assert record.usage.prompt_tokens == 4
+    assert record.usage.completion_tokens == 9
+    assert record.usage.estimated is False
     assert 0 < record.attempts[1].prefill <= record.first_event <= record.duration
 
 

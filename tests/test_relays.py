@@ -243,7 +243,8 @@ async def test_a_huge_event_passes_and_one_past_the_limit_is_named(transport):
         assert len(text_of((await test.chat(stream=True)).content)) == 5_000_000
     async with raw_rig(handle, transport, limits={"event_bytes": 1_000_000}) as test:
         reply = await test.chat(stream=True)
-        assert (reply.status_code, "limits.event_bytes" in reply.text) == (502, True)
+        assert reply.status_code == 502
+        assert "limits.event_bytes" in reply.text
 
 
 @pytest.mark.parametrize(
@@ -290,7 +291,8 @@ async def test_an_error_inside_a_200_is_a_failure(transport):
     for handle in (answering(http_reply(error)), answering(SSE_HEAD, chunked(b"data: %b\n\n" % error))):
         async with raw_rig(handle, transport) as test:
             reply = await test.chat()
-            assert (reply.status_code, "bad grammar" in reply.text) == (400, True)
+            assert reply.status_code == 400
+            assert "bad grammar" in reply.text
 
 
 async def test_a_compressed_reply_is_described_as_it_is_sent(transport):
@@ -321,7 +323,8 @@ async def test_a_compressed_reply_is_described_as_it_is_sent(transport):
 async def test_odd_http(transport, sent, status):
     async with raw_rig(answering(sent), transport) as test:
         reply = await test.chat()
-    assert (reply.status_code, "elsewhere" in f"{reply.headers}{reply.text}") == (status, False)
+    assert reply.status_code == status
+    assert "elsewhere" not in f"{reply.headers}{reply.text}"
 
 
 async def test_a_backend_sets_no_header_of_the_gateways(transport):
@@ -369,7 +372,8 @@ async def test_there_is_no_hidden_ceiling_on_streams(transport):
 def test_verification_of_certificates_is_on():
     from llmgate.relay.sockets import tls_context
 
-    assert (tls_context(None).verify_mode, tls_context(None).check_hostname) == (ssl.CERT_REQUIRED, True)
+    assert tls_context(None).verify_mode == ssl.CERT_REQUIRED
+    assert tls_context(None).check_hostname is True
 
 
 async def test_an_app_that_raises_has_answered_500_and_is_not_dead():

@@ -68,7 +68,9 @@ async def test_adding_draining_and_removing_under_load_loses_nothing():
         stop.set()
         await load
         assert [backend["name"] for backend in (await test.client.get("/admin/backends")).json()["data"]] == ["a"]
-    assert (all(results), first.peak, second.peak) == (True, 2, 2)
+    assert all(results)
+    assert first.peak == 2
+    assert second.peak == 2
 
 
 @pytest.mark.parametrize(
@@ -88,11 +90,9 @@ async def test_adding_draining_and_removing_under_load_loses_nothing():
 async def test_a_bad_backend_is_refused_with_the_cause(body, status, says):
     async with rig(plugins=[KEYS]) as test:
         reply = await test.client.post("/admin/backends", json=body, headers=OPS)
-        assert (reply.status_code, says in reply.json()["error"]["message"], len(test.gateway.pool)) == (
-            status,
-            True,
-            1,
-        )
+        assert reply.status_code == status
+        assert says in reply.json()["error"]["message"]
+        assert len(test.gateway.pool) == 1
 
 
 async def test_a_server_cannot_come_back_while_it_still_holds_calls():
@@ -121,7 +121,9 @@ async def test_a_reload_keeps_drains_and_additions_and_undoes_removals(tmp_path)
         await client.delete("/admin/backends/b")
         path.write_text("backend = 1")
         refused = await client.post("/admin/reload")
-        assert (refused.status_code, "Did you mean 'backends'" in refused.text, len(gateway.pool)) == (400, True, 2)
+        assert refused.status_code == 400
+        assert "Did you mean 'backends'" in refused.text
+        assert len(gateway.pool) == 2
         path.write_text(backends.replace(":1", ":4"))
         assert (await client.post("/admin/reload")).status_code == 200
         assert {b.name: b.state for b in gateway.pool} == {

@@ -86,7 +86,8 @@ async def test_a_call_waits_for_its_warm_backend_as_long_as_that_is_worth():
 
         assert await where(test, {"messages": turns("mine", 3)}) == "b"
         attempt = test.records[-1].attempts[0]
-        assert (attempt.reason, attempt.waited > 0.2) == ("a holds the conversation, but was busy", True)
+        assert attempt.reason == "a holds the conversation, but was busy"
+        assert attempt.waited > 0.2
 
         patient = asyncio.create_task(where(test, {"messages": turns("blocker", 9)}))
         await queue_reaches(test.gateway, 1)

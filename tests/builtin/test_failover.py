@@ -149,7 +149,9 @@ async def test_the_last_backend_stays_usable_while_backed_off():
     async with rig() as test:
         test.servers[0].script(Refusal(429, "slow down", {"retry-after": "60"}))
         reply = await test.chat()
-        assert (reply.status_code, reply.headers["retry-after"], "slow down" in reply.text) == (429, "60", True)
+        assert reply.status_code == 429
+        assert reply.headers["retry-after"] == "60"
+        assert "slow down" in reply.text
         assert (await test.chat()).status_code == 200
 
 
@@ -167,7 +169,9 @@ async def test_a_fault_in_our_settings_is_tried_elsewhere_noted_and_at_last_502(
     async with rig(SimulatedServer(answer=Refusal(status)), SimulatedServer(), plugins=[InOrder()]) as test:
         assert (await test.chat()).status_code == 200
         backend = test.gateway.pool.get("a")
-        assert (backend.state, str(status) in backend.note, backend.note in caplog.text) == (State.READY, True, True)
+        assert backend.state == State.READY
+        assert str(status) in backend.note
+        assert backend.note in caplog.text
         test.servers[1].answer = Refusal(status)
         assert (await test.chat()).status_code == 502
         assert len(test.records[1].attempts) == 2
@@ -250,7 +254,8 @@ async def test_a_fallback_that_is_absent_does_not_hide_the_first_cause():
     async with rig(plugins=[{"use": "failover", "fallbacks": {"sim": ["absent"]}}]) as test:
         test.gateway.pool.set_state(test.gateway.pool.get("a"), State.DRAINING)
         reply = await test.chat()
-        assert (reply.status_code, "'sim' is live (draining)" in reply.text) == (503, True)
+        assert reply.status_code == 503
+        assert "'sim' is live (draining)" in reply.text
         assert await test.gateway.check() == ["failover: no backend has the fallback 'absent'."]
 
 

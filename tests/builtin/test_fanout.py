@@ -159,7 +159,8 @@ async def test_without_fanout_n_takes_as_many_slots_as_it_uses():
     async with rig(SimulatedServer(slots=3, decode_rate=300), plugins=off("fanout")) as test:
         await asyncio.gather(*(test.chat(n=2) for _ in range(3)))
         assert test.servers[0].peak == 2
-        assert (test.records[0].usage.completion_tokens, test.records[0].usage.estimated) == (18, True)
+        assert test.records[0].usage.completion_tokens == 18
+        assert test.records[0].usage.estimated is True
 
 
 async def test_one_failed_part_does_not_make_its_backend_suspect():
@@ -202,7 +203,8 @@ async def test_a_400_in_the_middle_of_a_parts_stream_does_not_repeat_its_text():
 
     async with raw_rig(server) as test:
         reply = await test.chat(n=2, stream=True)
-        assert (reply.text.count("Hello"), "No." in reply.text) == (1, True)
+        assert reply.text.count("Hello") == 1
+        assert "No." in reply.text
 
 
 @pytest.mark.parametrize(("asked", "made"), [(1, 2), (3, 1)])

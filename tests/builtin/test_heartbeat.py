@@ -130,7 +130,8 @@ async def test_after_a_beat_a_retry_is_still_invisible():
     hold = asyncio.Event()
     async with rig(SimulatedServer(answer=Refusal(500, hold=hold)), SimulatedServer(), plugins=[FAST]) as test:
         raw = await beats_then_the_rest(test, hold, "/v1/chat/completions", b": keep-alive")
-    assert (text_of(raw), b"error" in raw) == (DEFAULT_ANSWER, False)
+    assert text_of(raw) == DEFAULT_ANSWER
+    assert b"error" not in raw
 
 
 async def test_after_a_beat_a_failure_is_an_error_that_each_sdk_raises():
@@ -235,4 +236,5 @@ async def test_beats_are_safe_in_a_stream_that_has_ids_and_no_content_type():
         chunks = await sdk.chat.completions.create(model="sim", messages=HELLO, stream=True)
         assert [chunk.choices[0].delta.content async for chunk in chunks] == ["a", "b"]
         raw = (await test.chat(stream=True)).content
-        assert (b": keep-alive" in raw, b"id:" in raw) == (True, False)
+        assert b": keep-alive" in raw
+        assert b"id:" not in raw

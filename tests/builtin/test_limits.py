@@ -100,7 +100,8 @@ async def test_asking_for_usage_does_not_change_what_the_client_sees(options):
             seen.append((await test.chat(stream=True, stream_options=options)).content)
             await until(lambda: test.records)
     assert seen[0] == seen[1] and chunks_of(seen[0])
-    assert (test.records[0].usage.prompt_tokens, test.records[0].usage.estimated) == (70, False)
+    assert test.records[0].usage.prompt_tokens == 70
+    assert test.records[0].usage.estimated is False
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,9 @@ async def test_a_cap_on_output_is_put_where_the_server_reads_it(kind, path, give
     class Cap:
         @hookimpl
         def attempt(self, call, call_next):
-            assert (call.generates, call.max_tokens, call.estimate(7).completion_tokens) == (True, most, most or 7)
+            assert call.generates is True
+            assert call.max_tokens == most
+            assert call.estimate(7).completion_tokens == (most or 7)
             assert set(call.max_tokens_fields) >= sent.keys() - {"options"}
             return call_next(call.with_max_tokens(50))
 
@@ -205,7 +208,9 @@ async def test_a_fallback_at_its_cap_is_a_429_even_if_the_first_model_is_gone():
     plugins = [limits(models={"sim": {"calls_per_minute": 1}}), {"use": "failover", "fallbacks": {"gone": ["sim"]}}]
     async with rig(plugins=plugins) as test:
         served, refused = [await test.chat(model="gone") for _ in range(2)]
-        assert (served.status_code, refused.status_code, "retry-after" in refused.headers) == (200, 429, True)
+        assert served.status_code == 200
+        assert refused.status_code == 429
+        assert "retry-after" in refused.headers
 
 
 async def test_a_fallback_at_its_cap_does_not_hide_that_a_server_died_under_the_call():

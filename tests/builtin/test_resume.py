@@ -87,4 +87,5 @@ async def test_a_death_after_the_last_token_still_gives_usage():
     async with rig(dying(4), SimulatedServer(), plugins=["resume"]) as test:
         reply = await test.chat(stream=True, max_tokens=4, stream_options={"include_usage": True})
         usage = chunks_of(reply.content)[-1]["usage"]
-        assert (usage["completion_tokens"], usage["prompt_tokens"] > 0) == (4, True)
+        assert usage["completion_tokens"] == 4
+        assert usage["prompt_tokens"] > 0

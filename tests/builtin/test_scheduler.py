@@ -141,7 +141,8 @@ def test_background_work_leaves_slots_free_across_the_pool():
     bench.scheduler.release(jobs[0])
     assert at(jobs[2]) is None
     bench.scheduler.release(person)
-    assert (bool(at(jobs[2])), at(jobs[3])) == (True, None)
+    assert bool(at(jobs[2])) is True
+    assert at(jobs[3]) is None
 
 
 @pytest.mark.parametrize(("order", "level", "bound_at"), [("ha", 0, 5), ("h", 0, 0), ("ah", BACKGROUND, None)])
@@ -166,7 +167,9 @@ def test_the_wait_limit_spares_the_rest_of_a_started_call():
     bench.submit()
     new, rest = bench.submit(), bench.submit(started=True)
     bench.wait(300)
-    assert ("limits.wait_seconds" in new.error.message, new.error.status, rest.waiting) == (True, 503, True)
+    assert "limits.wait_seconds" in new.error.message
+    assert new.error.status == 503
+    assert rest.waiting is True
 
 
 @pytest.mark.parametrize("limit", [{"queue_calls": 4}, {"queue_bytes": 40}])
@@ -185,7 +188,8 @@ def test_no_caller_can_shut_others_out_of_a_full_queue(limit):
         False,
         True,
     ]
-    assert (bulk[5].error.status, f"limits.{min(limit)}" in bulk[5].error.message) == (429, True)
+    assert bulk[5].error.status == 429
+    assert f"limits.{min(limit)}" in bulk[5].error.message
 
 
 def test_a_call_for_several_slots_is_not_starved_by_small_ones():

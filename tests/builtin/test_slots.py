@@ -70,11 +70,9 @@ async def test_a_call_that_leaves_the_queue_never_reaches_a_backend():
 async def test_each_queue_limit_is_named(limits, status):
     async with rig(holding()[1], limits=limits) as test, test.stream():
         reply = await test.chat()
-        assert (reply.status_code, f"limits.{min(limits)}" in reply.text, "retry-after" in reply.headers) == (
-            status,
-            True,
-            True,
-        )
+        assert reply.status_code == status
+        assert f"limits.{min(limits)}" in reply.text
+        assert "retry-after" in reply.headers
 
 
 async def test_waiters_learn_at_once_that_their_last_backend_died():
@@ -110,7 +108,8 @@ async def test_a_hosted_backend_takes_only_the_overflow():
             assert first.headers["x-llmgate-backend"] == "b"
             assert (await test.chat("other")).headers["x-llmgate-backend"] == "a"
         attempt = test.records[0].attempts[0]
-        assert (attempt.reason, attempt.waited >= 0.1) == ("overflow after 0.1 s", True)
+        assert attempt.reason == "overflow after 0.1 s"
+        assert attempt.waited >= 0.1
 
 
 @pytest.mark.parametrize(("kind", "max_models"), [("ollama", 1), ("llama.cpp", 2)])
@@ -236,7 +235,9 @@ def test_no_order_of_arrivals_hang_ups_and_failures_overfills_or_leaks_a_slot(ca
         async with gateway.lifespan(), asyncio.timeout(20):
             await asyncio.gather(*(client(*plan) for plan in calls))
             slots = (await gateway.status())["slots"]
-            assert (slots["waiting"], any(slots["in_use"].values()), store.leases) == (0, False, {})
+            assert slots["waiting"] == 0
+            assert not (any(slots["in_use"].values()))
+            assert store.leases == {}
             assert not any(backend.in_flight for backend in gateway.pool)
             await until(lambda: not any(server.active for server in servers))
         assert all(server.peak <= server.slots for server in servers)

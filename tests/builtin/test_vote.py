@@ -121,7 +121,8 @@ async def test_few_backends_share_the_ballots_evenly_unless_distinct():
         assert [len(server.requests) for server in test.servers] == [3, 3]
     async with rig(*saying("x", "x"), plugins=[ALL | {"distinct": True}]) as test:
         reply = await test.chat(redundancy=3)
-        assert (reply.status_code, "needs 3 different backends" in reply.text) == (503, True)
+        assert reply.status_code == 503
+        assert "needs 3 different backends" in reply.text
         assert not any(server.requests for server in test.servers)
 
 
@@ -150,7 +151,8 @@ async def test_the_vote_that_finds_a_server_dead_is_shared_as_the_next_would_be(
 async def test_when_every_ballot_fails_the_client_gets_the_cause():
     async with rig(*saying(*[Refusal(400, "bad grammar")] * 2), plugins=["vote"]) as test:
         reply = await test.chat(redundancy=3)
-        assert (reply.status_code, "bad grammar" in reply.text) == (400, True)
+        assert reply.status_code == 400
+        assert "bad grammar" in reply.text
 
 
 async def test_a_streaming_client_gets_beats_then_the_winner_and_the_tally():
@@ -198,7 +200,8 @@ async def test_v1_request_returns_every_ballot():
 async def test_a_vote_that_cannot_be_held_is_a_400_that_says_why(path, fields, cause):
     async with rig(plugins=["vote"]) as test:
         reply = await test.client.post(path, json=chat_body(**fields))
-        assert (reply.status_code, cause in reply.text) == (400, True)
+        assert reply.status_code == 400
+        assert cause in reply.text
 
 
 async def test_votes_fan_out_beats_and_failover_work_together_on_a_full_pool():

@@ -60,7 +60,8 @@ async def test_only_a_listed_origin_can_spend_or_read_the_pool_even_with_the_hos
 
             await page.goto(listed.url)
             read = await page.evaluate(EVERY_WAY, arguments)
-            assert (DEFAULT_ANSWER in read[0], '"sim"' in read[3]) == (True, True)
+            assert DEFAULT_ANSWER in read[0]
+            assert '"sim"' in read[3]
             assert [record.caller for record in recorder.records[:2]] == ["visitor"] * 2
 
 

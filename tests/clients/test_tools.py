@@ -32,7 +32,8 @@ async def whole_turn(as_in_the_docs, tmp_path, tool_call, *command):
     async with as_in_the_docs(server) as client:
         assert DEFAULT_ANSWER in await client.run(*command, "Read note.txt")
     first, second = server.requests
-    assert (b"quince" in first.body, b"quince" in second.body) == (False, True)
+    assert b"quince" not in first.body
+    assert b"quince" in second.body
     assert [(record.caller, record.outcome) for record in client.rig.records] == [("me", "ok")] * 2
     return shortened(second.json) | {"model": "smol"}
 
@@ -61,7 +62,9 @@ async def test_codex(as_in_the_docs, node_modules, tmp_path, pair):
 async def test_langchain(as_in_the_docs):
     async with as_in_the_docs(SimulatedServer(["qwen3"], answer=WEATHER)) as client:
         (call,) = ast.literal_eval(await client.run(sys.executable, "with_langchain.py"))
-    assert (call["name"], call["args"], client.rig.records[0].stream) == ("weather", {"city": "Oslo"}, True)
+    assert call["name"] == "weather"
+    assert call["args"] == {"city": "Oslo"}
+    assert client.rig.records[0].stream is True
 
 
 async def test_node(as_in_the_docs, node_modules):

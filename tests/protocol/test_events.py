@@ -51,7 +51,10 @@ def test_nothing_in_a_models_text_is_taken_for_framing(texts):
     stream = b"".join(Event.sse({"choices": [{"delta": {"content": text}}]}).raw for text in texts)
     for event in Framer(1 << 20).feed(stream):
         meter.see(event.data)
-    assert (meter.deltas, meter.ended, meter.finished, meter.error) == (len(texts), False, False, None)
+    assert meter.deltas == len(texts)
+    assert meter.ended is False
+    assert meter.finished is False
+    assert meter.error is None
 
 
 @pytest.mark.parametrize("framer", [Framer, LineFramer])

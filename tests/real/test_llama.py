@@ -118,7 +118,8 @@ async def test_a_server_with_other_weights_is_outvoted_and_named(pair, llama):
             # As the docs advise: honest servers round differently if they have different prefixes cached.
             extra = {"redundancy": 3, "cache_prompt": False}
             reply = await create(messages=question, max_tokens=12, extra_body=extra, **GREEDY)
-    assert (reply.headers["x-llmgate-vote"], "Paris" in reply.parse().choices[0].message.content) == ("2/3", True)
+    assert reply.headers["x-llmgate-vote"] == "2/3"
+    assert "Paris" in reply.parse().choices[0].message.content
     assert test.records[0].notes["vote"]["dissenters"] == ["backend-1"]
 
 

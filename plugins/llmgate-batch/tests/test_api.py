@@ -70,7 +70,9 @@ async def test_paging(tmp_path):
         made = [await run(sdk, numbered(1)) for _ in range(5)]
         assert [batch.id async for batch in sdk.batches.list(limit=2)] == [batch.id for batch in reversed(made)]
         page = (await test.client.get("/v1/batches", params={"limit": 2, "after": made[2].id})).json()
-        assert (page["first_id"], page["last_id"], page["has_more"]) == (made[1].id, made[0].id, False)
+        assert page["first_id"] == made[1].id
+        assert page["last_id"] == made[0].id
+        assert page["has_more"] is False
         uploads = [file.id async for file in sdk.files.list(limit=2, order="asc", purpose="batch")]
         assert uploads == [batch.input_file_id for batch in made]
         assert len([file async for file in sdk.files.list(limit=3)]) == 10
@@ -99,7 +101,8 @@ async def test_callers_see_only_their_own(tmp_path):
 async def test_a_files_name_is_only_text(name, tmp_path):
     async with batching(tmp_path) as (test, sdk):
         file = await sdk.files.create(file=(name, numbered(1)), purpose="batch")
-        assert (name.endswith(file.filename), stored(tmp_path)) == (True, [file.id])
+        assert name.endswith(file.filename)
+        assert stored(tmp_path) == [file.id]
         assert file.id in (await test.client.get(f"/v1/files/{file.id}/content")).headers["content-disposition"]
         assert [path.name for path in tmp_path.iterdir()] == ["llmgate-batches"]
         assert (await test.client.get("/v1/files/..%2Fbatches.sqlite3/content")).status_code == 404
@@ -131,7 +134,9 @@ async def test_a_bad_upload_is_refused_and_leaves_nothing(tmp_path):
     async with batching(tmp_path, max_lines=3, max_bytes=1000) as (test, sdk):
         for options, status, words in cases:
             reply = await test.client.post("/v1/files", **{"data": {"purpose": "batch"}} | options)
-            assert (reply.status_code, words in reply.text, stored(tmp_path)) == (status, True, []), reply.text
+            assert reply.status_code == status, reply.text
+            assert words in reply.text, reply.text
+            assert stored(tmp_path) == [], reply.text
         assert (await run(sdk, numbered(3) + b"\n\n\n")).status == "completed"
 
 
@@ -162,7 +167,8 @@ async def test_a_bad_order_names_the_field(tmp_path):
         file = await sdk.files.create(file=("f", numbered(1)), purpose="batch")
         for change, status, words in cases:
             reply = await test.client.post("/v1/batches", json={"input_file_id": file.id, "endpoint": CHAT} | change)
-            assert (reply.status_code, words in reply.text) == (status, True), reply.text
+            assert reply.status_code == status, reply.text
+            assert words in reply.text, reply.text
         assert (await sdk.batches.list()).data == []
 
 
@@ -170,7 +176,9 @@ async def test_bad_lines_fail_the_job_by_number_before_any_runs(tmp_path):
     content = jsonl([request("a")]) + b"\n{oops}\n" + jsonl([request("a"), request("b") | {"url": "/v1/embeddings"}])
     async with batching(tmp_path) as (test, sdk):
         batch = await run(sdk, content)
-        assert (batch.status, bool(batch.failed_at), test.records) == ("failed", True, [])
+        assert batch.status == "failed"
+        assert bool(batch.failed_at) is True
+        assert test.records == []
         found = [(error.line, error.code) for error in batch.errors.data]
         assert found == [(3, "invalid_json_line"), (4, "duplicate_custom_id"), (5, "invalid_url")]
         assert batch.errors.data[1].message == "Line 4 repeats the `custom_id` 'a' of line 1."

@@ -64,7 +64,9 @@ async def test_run_starts_again_when_the_last_jobs_results_are_gone(batch, tmp_p
         await batch(test.url, "run", "night.jsonl")
         await sdk.files.delete((await sdk.batches.list()).data[0].output_file_id)
         code, said = await batch(test.url, "run", "night.jsonl", "-o", "again.jsonl")
-        assert (code, "Started" in said, ids_in("again.jsonl")) == (0, True, ["0"])
+        assert code == 0
+        assert "Started" in said
+        assert ids_in("again.jsonl") == ["0"]
 
 
 async def test_mistakes_are_one_line(batch, tmp_path):
@@ -81,7 +83,8 @@ async def test_mistakes_are_one_line(batch, tmp_path):
             (f"127.0.0.1:{free_port()}", "run good.jsonl", 2, "no gateway answers"),
         ]:
             code, said = await batch(url, *arguments.split())
-            assert (code, words in said) == (wanted, True), said
+            assert code == wanted, said
+            assert words in said, said
     assert sorted(path.name for path in tmp_path.glob("*.*")) == ["bad.jsonl", "good.jsonl"]
 
 
@@ -120,7 +123,9 @@ async def test_the_bar_outlasts_a_restart_of_the_gateway_and_ctrl_c_leaves_the_j
             await front.kill()
             await until(lambda: shows("waiting for the gateway"))
             process.send_signal(signal.SIGINT)
-            assert (await process.wait(), shows("The job goes on."), shows("Traceback")) == (130, True, False)
+            assert await process.wait() == 130
+            assert shows("The job goes on.") is True
+            assert shows("Traceback") is False
         finally:
             if process.returncode is None:
                 process.kill()
@@ -129,7 +134,10 @@ async def test_the_bar_outlasts_a_restart_of_the_gateway_and_ctrl_c_leaves_the_j
         await front.start()
         release.set()
         code, said = await batch(front.url, "run", "night.jsonl")
-    assert (code, "Attached to" in said, len(ids_in("night.results.jsonl")), len(server.requests)) == (0, True, 4, 4)
+    assert code == 0
+    assert "Attached to" in said
+    assert len(ids_in("night.results.jsonl")) == 4
+    assert len(server.requests) == 4
 
 
 async def test_the_examples_in_the_manual(batch, monkeypatch, capsys):

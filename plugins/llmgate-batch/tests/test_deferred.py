@@ -280,7 +280,8 @@ async def test_a_wrong_key_is_named_and_never_shown(tmp_path, caplog):
     async with deferring(tmp_path, provider := Scripted(), api_key="sk-wrong-0123456789") as test:
         reply = await ask(test)
         assert said(reply) == (502, "batch_not_submitted")
-        assert ("refused the gateway's credentials" in reply.text, provider.asked["upload"]) == (True, 1)
+        assert "refused the gateway's credentials" in reply.text
+        assert provider.asked["upload"] == 1
         assert "sk-wrong" not in reply.text + caplog.text + str(await test.gateway.status())
 
 
@@ -320,4 +321,5 @@ def test_check_and_explain_see_its_backend(tmp_path, monkeypatch, capsys):
     )
     assert (cli.main(["check"]), cli.main(["explain", "--model", "batch/big"])) == (0, 0)
     said = " ".join(capsys.readouterr().out.split())
-    assert ("Warning" in said, "likely deferred" in said) == (False, True)
+    assert "Warning" not in said
+    assert "likely deferred" in said

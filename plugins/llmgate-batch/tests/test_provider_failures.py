@@ -77,7 +77,8 @@ async def test_a_line_that_sinks_the_whole_job_fails_alone_and_the_rest_go_again
     ]
     async with deferring(tmp_path, provider, window=60, max_calls=3) as test:
         good, bad, fine = ask(test, "good"), ask(test, "bad"), ask(test, "fine")
-        assert (said(await bad), "It says 'bad'." in (await bad).text) == ((400, "invalid_request"), True)
+        assert said(await bad) == (400, "invalid_request")
+        assert "It says 'bad'." in (await bad).text
         assert list(map(said, await asyncio.gather(good, fine, ask(test, "late")))) == ["good", "fine", "late"]
         assert list(map(sorted, provider.jobs)) == [["bad", "fine", "good"], ["fine", "good", "late"]]
         await tidied(test, provider)
@@ -88,7 +89,8 @@ async def test_a_job_that_fails_as_a_whole_tells_everyone_why(tmp_path):
     provider.errors = lambda lines: [{"code": "token_limit_exceeded", "message": "Too many tokens are queued."}]
     async with deferring(tmp_path, provider, **TOGETHER) as test:
         for reply in await asyncio.gather(ask(test), ask(test)):
-            assert (said(reply), "Too many tokens" in reply.text) == ((502, "batch_failed"), True)
+            assert said(reply) == (502, "batch_failed")
+            assert "Too many tokens" in reply.text
         await tidied(test, provider)
         assert len(provider.jobs) == 1
 
@@ -103,8 +105,11 @@ async def test_steps_that_fail_are_tried_again(tmp_path, caplog):
     async with deferring(tmp_path, provider) as test:
         assert said(await ask(test)) == "Hello"
         await tidied(test, provider)
-        assert (len(provider.jobs), provider.asked["list"], any(provider.faults.values())) == (1, 0, False)
-        assert ("No poll for Bearer [hidden]" in caplog.text, KEY in caplog.text) == (True, False)
+        assert len(provider.jobs) == 1
+        assert provider.asked["list"] == 0
+        assert not (any(provider.faults.values()))
+        assert "No poll for Bearer [hidden]" in caplog.text
+        assert KEY not in caplog.text
 
 
 async def test_a_paid_job_outlasts_an_outage_of_the_provider(tmp_path):
@@ -156,7 +161,8 @@ async def test_a_create_that_cannot_be_looked_up_is_not_repeated(tmp_path):
         provider.faults["list"] += [404] * 10
         reply = await ask(test)
         assert (said(reply), reply.headers["x-should-retry"]) == ((502, "batch_lost"), "false")
-        assert ("may have been created" in reply.text, provider.asked["create"]) == (True, 1)
+        assert "may have been created" in reply.text
+        assert provider.asked["create"] == 1
 
 
 @pytest.mark.parametrize(
@@ -168,7 +174,8 @@ async def test_a_job_that_cannot_be_submitted_says_why_and_may_be_asked_for_agai
         reply = await ask(test, headers={"idempotency-key": "k"})
         assert said(reply) == (502 if tries == 1 else 503, "batch_not_submitted")
         assert "x-should-retry" not in reply.headers
-        assert (f"answered {status}: No {step}" in reply.text, provider.asked[step]) == (True, tries)
+        assert f"answered {status}: No {step}" in reply.text
+        assert provider.asked[step] == tries
         await tidied(test, provider)
         assert said(await ask(test, headers={"idempotency-key": "k"})) == "Hello"
 

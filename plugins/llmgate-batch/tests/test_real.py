@@ -93,7 +93,9 @@ async def test_one_gateway_defers_to_another_through_nginx_with_a_short_read_tim
                     hello, colour, long, plain = await asyncio.gather(
                         *(streamed(sdk, text) for text in texts), silent, return_exceptions=True
                     )
-                    assert (hello[0].startswith("Hello"), hello[1], bool(colour[0])) == (True, 1, True)
+                    assert hello[0].startswith("Hello")
+                    assert hello[1] == 1
+                    assert bool(colour[0]) is True
                     assert isinstance(long, openai.APIError) and "exceeds the available context" in str(long)
                     assert plain.status_code == 504  # With no beats, nginx gives up within the window.
                     [batch] = (await direct.batches.list()).data

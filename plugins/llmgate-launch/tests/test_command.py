@@ -49,5 +49,6 @@ def test_check_and_explain_see_the_servers_and_start_none(tmp_path, monkeypatch,
     (tmp_path / "llmgate.toml").write_text(f'[[plugins]]\nuse = "launch"\nservers = {servers}')
     assert (cli.main(["check"]), cli.main(["explain", "--model", "smol"])) == (0, 0)
     said = " ".join(capsys.readouterr().out.split())
-    assert ("gpu not running models: smol" in said, "likely gpu" in said) == (True, True)
+    assert "gpu not running models: smol" in said
+    assert "likely gpu" in said
     assert not (tmp_path / "started").exists()

@@ -56,7 +56,9 @@ async def test_a_bad_amount_is_a_400_that_names_the_field(sqlite):
         for amount in BAD_AMOUNTS:
             reply = await bank.ask("POST", "/v1/wallet/top_up", content=f'{{"amount": {amount}}}')
             error = reply.json()["error"]
-            assert (reply.status_code, error["param"], "`amount`" in error["message"]) == (400, "amount", True), amount
+            assert reply.status_code == 400, amount
+            assert error["param"] == "amount", amount
+            assert "`amount`" in error["message"], amount
         wrong = await bank.ask("POST", "/v1/wallet/top_up", json={"amount": 1, "currency": "JPY"})
         assert (wrong.status_code, wrong.json()["error"]["param"]) == (400, "currency")
         assert (await bank.get("/admin/top_ups", "ops"))["data"] == []

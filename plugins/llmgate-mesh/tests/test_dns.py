@@ -58,13 +58,16 @@ async def test_every_address_is_a_backend_and_one_that_leaves_is_drained():
             running = asyncio.create_task(test.chat())
             await until(lambda: first.active)
             [old] = test.gateway.pool
-            assert (old.tags, old.slots, "127.0" in old.name) == ({"zone": "eu"}, 4, False)
+            assert old.tags == {"zone": "eu"}
+            assert old.slots == 4
+            assert "127.0" not in old.name
 
             zone["llama.test."]["A"] = ["127.0.0.2"]
             await until(lambda: old not in test.gateway.pool)
             zone["llama.test."]["A"] = ["127.0.0.1", "127.0.0.2"]
             await until(lambda: len(test.gateway.pool) == 2)
-            assert (old in test.gateway.pool, old.in_flight) == (True, 1)
+            assert old in test.gateway.pool
+            assert old.in_flight == 1
             zone["llama.test."]["A"] = ["127.0.0.2"]
             await until(lambda: old not in test.gateway.pool)
 

@@ -56,7 +56,8 @@ async def test_coverage_is_shown_and_a_missing_shard_is_a_clear_503():
             await until(lambda: not names(test) and coverage_of(test) == 50)
             assert (await listed("/v1/models"), await listed("/v1/models/available")) == ([("sim", 50)], [])
             reply = await test.chat()
-            assert (reply.status_code, "50% of its layers" in reply.text) == (503, True)
+            assert reply.status_code == 503
+            assert "50% of its layers" in reply.text
 
 
 def coverage_of(test):
@@ -131,7 +132,8 @@ async def test_a_first_node_cannot_evict_another_by_blaming_it():
     async with simulated_mesh(PAIRS) as tracker, gateway_with(mesh(tracker=tracker.url, interval=600)) as test:
         tracker.servers["a1"].script(Refusal(502, "The node with layers 10-29 failed: it cannot be reached."))
         assert [(await test.chat(f"Call {n}")).status_code for n in range(2)] == [200, 200]
-        assert (len(tracker.servers["a1"].requests) >= 1, names(test)) == (True, {"sim:a1+b1", "sim:a2+b2"})
+        assert len(tracker.servers["a1"].requests) >= 1
+        assert names(test) == {"sim:a1+b1", "sim:a2+b2"}
 
 
 async def test_a_fixed_route_needs_no_tracker_and_comes_back_with_its_node():
@@ -141,7 +143,9 @@ async def test_a_fixed_route_needs_no_tracker_and_comes_back_with_its_node():
             await b.kill()
             await until(lambda: not names(test))
             reply = await test.chat()
-            assert (reply.status_code, "node-" in reply.text, "127.0.0.1" in reply.text) == (503, True, False)
+            assert reply.status_code == 503
+            assert "node-" in reply.text
+            assert "127.0.0.1" not in reply.text
             await b.start()
             await until(lambda: names(test))
             assert (await test.chat()).status_code == 200
@@ -155,7 +159,8 @@ async def test_an_absent_tracker_is_a_503_only_when_no_known_backend_is_left(cap
         await tracker.sockets["a"].kill()
         await until(lambda: not names(test))
         reply = await test.chat()
-        assert (reply.status_code, "Asking the tracker failed: it cannot be reached" in reply.text) == (503, True)
+        assert reply.status_code == 503
+        assert "Asking the tracker failed: it cannot be reached" in reply.text
 
 
 async def test_a_fallback_has_its_turn_before_the_503():
@@ -195,7 +200,8 @@ async def test_a_malformed_answer_keeps_the_last_good_list_or_is_a_clear_503(ans
                 assert (await old.chat()).status_code == 200
             async with gateway_with(mesh(tracker=tracker.url, redundancy=1)) as new:
                 reply = await new.chat()
-                assert (reply.status_code, "Asking the tracker failed: its answer is" in reply.text) == (503, True)
+                assert reply.status_code == 503
+                assert "Asking the tracker failed: its answer is" in reply.text
 
 
 async def test_a_node_gets_only_the_listed_models_prompts_and_only_the_meshs_key():
@@ -225,7 +231,9 @@ async def test_an_address_outside_the_networks_is_never_connected_to(host, posit
             urls.insert(position, f"{host}:{outside.sockets[0].getsockname()[1]}")
             async with gateway_with(mesh(routes=fixed(*urls), networks=["127.0.0.2"])) as test:
                 reply = await test.chat()
-    assert (reply.status_code, "outside `networks`" in reply.text, connections) == (503, True, [])
+    assert reply.status_code == 503
+    assert "outside `networks`" in reply.text
+    assert connections == []
 
 
 async def test_the_guard_also_holds_on_a_backends_own_connections():
@@ -241,7 +249,9 @@ async def test_a_node_of_another_mesh_is_not_used():
     async with serve(SimulatedServer(api_key="another", kind="vllm"), lifespan="off") as node:
         async with gateway_with(mesh(routes=fixed(node.url))) as test:
             reply = await test.chat()
-            assert (reply.status_code, "it answered 401" in reply.text, KEY in reply.text) == (503, True, False)
+            assert reply.status_code == 503
+            assert "it answered 401" in reply.text
+            assert KEY not in reply.text
 
 
 async def test_a_reload_keeps_backends_and_the_last_good_list_and_applies_new_options(tmp_path):

@@ -62,7 +62,8 @@ def test_neither_the_gateways_side_nor_the_help_imports_pytorch():
         sys.exit(bool({"torch", "transformers"} & sys.modules.keys()))
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert (done.returncode, "--layers" in done.stdout) == (0, True), done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "--layers" in done.stdout, done.stderr
 
 
 @pytest.mark.parametrize("name", ["tracker", "node", "audit"])

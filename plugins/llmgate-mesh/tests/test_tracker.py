@@ -27,7 +27,8 @@ async def test_the_four_answers():
         await tracker.register("a", A, 0, 19)
         assert await coverage(tracker) == {"sim": 66.7, "org/other": 0}
         missing = await tracker.client.get("/v1/route?model=sim")
-        assert (missing.status_code, "66.7%" in missing.text) == (404, True)
+        assert missing.status_code == 404
+        assert "66.7%" in missing.text
 
         await tracker.register("b", B, 20, 29, wallet_address="mine", score=99, node_id="a")
         await tracker.register("c", C, 0, 3, "org/other")

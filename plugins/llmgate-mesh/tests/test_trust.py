@@ -33,7 +33,8 @@ async def test_bans_in_the_file_hold_from_the_start_and_cannot_be_lifted_by_the_
         async with gateway_with(ADMIN, mesh(tracker=tracker.url, **bans)) as test:
             assert (await test.client.delete("/admin/mesh/bans/wallets/wallet-b2")).status_code == 409
             reply = await test.chat()
-            assert (reply.status_code, "it is banned" in reply.text) == (503, True)
+            assert reply.status_code == 503
+            assert "it is banned" in reply.text
             assert (await test.client.get("/admin/mesh")).json()["banned_wallets"] == ["wallet-b2"]
             assert tracker.sockets["b1"].connections == tracker.sockets["b2"].connections == 0
 
@@ -57,7 +58,8 @@ async def test_a_quarantined_route_is_replaced():
 async def test_a_node_cannot_register_a_name_that_no_request_can_be_made_to():
     async with simulated_mesh({"a": (0, 29)}) as tracker:
         reply = await tracker.register("a", "http://xn--a:80", 0, 29)
-        assert (reply.status_code, "an address must look like" in reply.text) == (400, True)
+        assert reply.status_code == 400
+        assert "an address must look like" in reply.text
 
 
 async def test_a_ban_that_another_worker_stored_is_obeyed():

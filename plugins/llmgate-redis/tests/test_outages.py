@@ -50,7 +50,8 @@ async def test_each_worker_takes_a_share_of_at_least_one_slot(fleet, store, capl
     assert [(await call).status_code for call in calls] == [200] * 8
     assert server.peak == 2 * share
     assert caplog.text.count("This worker takes 1/2 of each limit") == 2
-    assert (workers[0].report["outages"], workers[0].report["connected"]) == (1, False)
+    assert workers[0].report["outages"] == 1
+    assert workers[0].report["connected"] is False
 
 
 async def test_a_call_wider_than_the_share_still_runs(fleet, store):
@@ -248,7 +249,8 @@ async def test_a_first_reservation_whose_answer_was_lost_counts_once(fleet, stor
     proxy.cut()
     proxy.refusing = False
     proxy.passing.set()
-    assert (await reserving, await counted(worker)) == (True, 40_000)
+    assert await reserving is True
+    assert await counted(worker) == 40_000
 
 
 async def test_reservations_from_an_outage_are_refunded_after_it(fleet, store):

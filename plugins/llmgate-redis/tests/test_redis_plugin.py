@@ -142,7 +142,9 @@ async def test_a_reload_with_new_options_keeps_running_calls_counted(fleet, stor
     await queue_reaches(other.gateway, 1)
     hold.set()
     assert [(await call).status_code for call in calls] == [200, 200]
-    assert ((await worker.chat()).status_code, server.peak, worker.report["connected"]) == (200, 1, True)
+    assert (await worker.chat()).status_code == 200
+    assert server.peak == 1
+    assert worker.report["connected"] is True
     await until(lambda: store.held(namespace) == 0)
 
 
