@@ -1,4 +1,4 @@
-"""Each test that takes `store` runs on SQLite, and on a PostgreSQL server that the session starts for itself."""
+"""Each test that takes `database` runs on SQLite, and on a PostgreSQL server that the session starts for itself."""
 
 import asyncio
 import contextlib
@@ -91,7 +91,7 @@ def postgresql():
             server.crash()
 
 
-class Store:
+class EmptyDatabase:
     """One empty database, and a folder for the spool."""
 
     def __init__(self, url, folder):
@@ -107,8 +107,8 @@ class Store:
         with self.engine.connect() as connection:
             return list(reports.discrepancies(connection))
 
-    def books(self, **options):
-        return contextlib.closing(Ledger(url=self.url, **options).books(self.folder))
+    def store(self, **options):
+        return contextlib.closing(Ledger(url=self.url, **options).store(self.folder))
 
     @contextlib.contextmanager
     def stalled(self):
@@ -138,10 +138,10 @@ class Store:
         listed = [{"use": "auth", "keys": keys}, ledger, *plugins]
         async with rig(*servers or [SimulatedServer()], plugins=listed, directory=self.folder) as test:
             test.client.headers["x-api-key"] = "ann"
-            yield Bank(test)
+            yield LedgerRig(test)
 
 
-class Bank:
+class LedgerRig:
     """A rig whose client is ann, with the ledger's routes at hand."""
 
     def __init__(self, test):
@@ -183,14 +183,14 @@ class Bank:
 
 @pytest.fixture
 def sqlite(tmp_path):
-    return Store(f"sqlite:///{tmp_path / 'ledger.db'}", tmp_path)
+    return EmptyDatabase(f"sqlite:///{tmp_path / 'ledger.db'}", tmp_path)
 
 
 @pytest.fixture
 def remote(postgresql, tmp_path):
-    return Store(postgresql.new_schema(), tmp_path)
+    return EmptyDatabase(postgresql.new_schema(), tmp_path)
 
 
 @pytest.fixture(params=["sqlite", "remote"], ids=["sqlite", "postgresql"])
-def store(request):
+def database(request):
     return request.getfixturevalue(request.param)

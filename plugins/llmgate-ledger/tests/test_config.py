@@ -40,7 +40,7 @@ async def test_nothing_is_touched_before_the_start_and_then_sqlite_is_beside_the
 
 
 @pytest.mark.parametrize("options", [{"url": "sqlite:///no/such.db"}, {"spool": "no/such.db"}, {"url": "sqlite:///x"}])
-async def test_a_file_that_will_never_do_stops_the_start(options, tmp_path):
+async def test_an_unusable_file_stops_the_start(options, tmp_path):
     (tmp_path / "x").write_text("Not a database. " * 100)
     with pytest.raises(ConfigError, match="cannot be used"):
         await Gateway(plugins=[{"use": "ledger", **options}], directory=tmp_path, open=True).start()

@@ -35,14 +35,14 @@ def test_a_split_adds_up_and_is_fair_to_within_one(total, weights):
 
 def test_a_models_own_price_beats_a_glob_and_cached_input_defaults_to_input():
     prices = {"q*": {"input": 9, "output": 9}, "qwen3": {"input": 0.1, "output": 0.4}}
-    tariff = Ledger(prices=prices).tariff
-    assert money.show(tariff.rate("qwen3").cost(Usage(3, 1, cached_tokens=2))) == "0.0000007"
-    assert money.show(tariff.rate("qwq").cost(Usage(1_000_000))) == "9.00"
-    assert tariff.rate("llama") is None
+    pricing = Ledger(prices=prices).pricing
+    assert money.show(pricing.rate("qwen3").cost(Usage(3, 1, cached_tokens=2))) == "0.0000007"
+    assert money.show(pricing.rate("qwq").cost(Usage(1_000_000))) == "9.00"
+    assert pricing.rate("llama") is None
 
 
 def test_the_smallest_price_is_rounded_up_and_not_to_nothing():
-    assert Ledger(prices={"m": {"input": 1e-9, "output": 0}}).tariff.rate("m").cost(Usage(1)) == 1
+    assert Ledger(prices={"m": {"input": 1e-9, "output": 0}}).pricing.rate("m").cost(Usage(1)) == 1
 
 
 @given(st.text(st.characters(), max_size=20), st.sampled_from([1, 100]))

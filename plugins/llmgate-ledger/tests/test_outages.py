@@ -15,32 +15,32 @@ BOB = {"x-api-key": "bob"}
 ONLY_ANN = {"ann": {"prepaid": True}}
 
 
-async def ride_out(bank, outage):
+async def ride_out(test, outage):
     """Ann's stream began before the outage, and bob needs no database."""
-    await bank.fund(100)
-    bank.servers[0].script(Answer(FIVE, after=2, hold=(hold := asyncio.Event())))
-    async with bank.stream(max_tokens=10) as running, outage:
+    await test.fund(100)
+    test.servers[0].script(Answer(FIVE, after=2, hold=(hold := asyncio.Event())))
+    async with test.stream(max_tokens=10) as running, outage:
         hold.set()
         assert (await running.aread()).endswith(b"[DONE]\n\n")
-        assert [(await bank.chat(headers=BOB, stream=True)).status_code for _ in range(3)] == [200] * 3
-        for refused in await asyncio.gather(bank.chat(), bank.client.get("/v1/wallet/balance")):
+        assert [(await test.chat(headers=BOB, stream=True)).status_code for _ in range(3)] == [200] * 3
+        for refused in await asyncio.gather(test.chat(), test.client.get("/v1/wallet/balance")):
             assert (refused.status_code, refused.json()["error"]["code"]) == (503, "ledger_unavailable")
             assert "retry-after" in refused.headers and "127.0.0.1" not in refused.text
-        await bank.status_reaches(available=False, entries_waiting=5)
-    await bank.status_reaches(available=True, entries_waiting=0)
-    assert [await bank.wallet(key) for key in ("ann", "bob")] == [(95, 5, 0), (-15, 15, 0)]
-    assert (await bank.chat()).status_code == 200
+        await test.status_reaches(available=False, entries_waiting=5)
+    await test.status_reaches(available=True, entries_waiting=0)
+    assert [await test.wallet(key) for key in ("ann", "bob")] == [(95, 5, 0), (-15, 15, 0)]
+    assert (await test.chat()).status_code == 200
 
 
-async def test_a_locked_database_stalls_no_stream_and_loses_no_entry(store):
+async def test_a_locked_database_stalls_no_stream_and_loses_no_entry(database):
     @contextlib.asynccontextmanager
     async def outage():
-        with store.stalled():
+        with database.stalled():
             yield
 
-    async with store.gateway(SimulatedServer(answer=FIVE), callers=ONLY_ANN, timeout=2) as bank:
-        await ride_out(bank, outage())
-    assert store.discrepancies() == []
+    async with database.gateway(SimulatedServer(answer=FIVE), callers=ONLY_ANN, timeout=2) as test:
+        await ride_out(test, outage())
+    assert database.discrepancies() == []
 
 
 async def test_a_server_that_crashes_and_returns_loses_no_entry_and_shows_no_password(postgresql, remote, caplog):
@@ -49,14 +49,14 @@ async def test_a_server_that_crashes_and_returns_loses_no_entry_and_shows_no_pas
         await asyncio.to_thread(postgresql.crash)
         try:
             yield
-            seen.append((await bank.ask("GET", "/admin/status", "ops")).text)
+            seen.append((await test.ask("GET", "/admin/status", "ops")).text)
         finally:
             await asyncio.to_thread(postgresql.start)
 
     seen = []
     caplog.set_level(logging.DEBUG)
-    async with remote.gateway(SimulatedServer(answer=FIVE), callers=ONLY_ANN) as bank:
-        await ride_out(bank, outage())
+    async with remote.gateway(SimulatedServer(answer=FIVE), callers=ONLY_ANN) as test:
+        await ride_out(test, outage())
     assert "cannot be used" in seen[0] and "database is back" in caplog.text
     assert urlsplit(remote.url).password not in seen[0] + caplog.text
 
@@ -97,12 +97,12 @@ async def test_a_server_that_goes_silent_holds_up_neither_calls_nor_the_stop(pos
     options = {"callers": ONLY_ANN, "timeout": 2, "spool": "spool.db"}
     async with relay(postgresql.port) as (port, flowing):
         url = remote.url.replace(f":{postgresql.port}/", f":{port}/")
-        async with remote.gateway(SimulatedServer(answer=FIVE), url=url, **options) as bank:
-            await ride_out(bank, outage())
+        async with remote.gateway(SimulatedServer(answer=FIVE), url=url, **options) as test:
+            await ride_out(test, outage())
             flowing.clear()
-            await bank.chat(headers=BOB)
-    async with remote.gateway(**options) as bank:
-        assert await bank.wallet("bob") == (-20, 20, 0)
+            await test.chat(headers=BOB)
+    async with remote.gateway(**options) as test:
+        assert await test.wallet("bob") == (-20, 20, 0)
 
 
 @pytest.mark.slow
@@ -127,41 +127,41 @@ async def test_a_process_exits_while_a_silent_server_holds_its_threads(postgresq
 
 async def test_a_gateway_starts_without_its_database_and_a_later_one_posts_its_entries(remote, caplog, capsys):
     right, remote.url = remote.url, remote.url.replace(urlsplit(remote.url).password, "wr0ng%2Fs3cret")
-    async with remote.gateway(SimulatedServer(answer=FIVE)) as bank:
-        assert (await bank.chat()).status_code == 200
-        status = await bank.status_reaches(available=False, entries_waiting=1)
+    async with remote.gateway(SimulatedServer(answer=FIVE)) as test:
+        assert (await test.chat()).status_code == 200
+        status = await test.status_reaches(available=False, entries_waiting=1)
     assert await asyncio.to_thread(cli.main, ["ledger", "usage", "-c", str(remote.config())]) == 1
     for said in (status["problem"], caplog.text, capsys.readouterr().err):
         assert "password authentication failed" in said and "s3cret" not in said
-    async with remote.gateway(url=right) as bank:
-        assert await bank.wallet() == (-5, 5, 0)
+    async with remote.gateway(url=right) as test:
+        assert await test.wallet() == (-5, 5, 0)
 
 
-async def test_an_entry_that_is_posted_again_is_not_charged_again(store):
-    async with store.gateway(SimulatedServer(answer=FIVE), spool="spool.db") as bank:
-        with store.books(spool=store.folder / "spool.db") as books:
-            with store.stalled():
-                await bank.chat()
-                await until(lambda: books.spool.count())
-                entries = list(books.spool.oldest(10).values())
-            assert await bank.wallet() == (-5, 5, 0)
-            books.keep(entries * 2)  # As after a crash between the database's commit and the spool's.
-        assert await bank.wallet() == (-5, 5, 0)
-        await bank.status_reaches(entries_waiting=0, entries_posted=1)
+async def test_an_entry_that_is_posted_again_is_not_charged_again(database):
+    async with database.gateway(SimulatedServer(answer=FIVE), spool="spool.db") as test:
+        with database.store(spool=database.folder / "spool.db") as store:
+            with database.stalled():
+                await test.chat()
+                await until(lambda: store.spool.count())
+                entries = list(store.spool.oldest(10).values())
+            assert await test.wallet() == (-5, 5, 0)
+            store.append(entries * 2)  # As after a crash between the database's commit and the spool's.
+        assert await test.wallet() == (-5, 5, 0)
+        await test.status_reaches(entries_waiting=0, entries_posted=1)
 
 
 async def test_entries_reach_the_database_even_when_the_spool_takes_none(sqlite, caplog):
-    async with sqlite.gateway(SimulatedServer(answer=FIVE), spool="spool.db") as bank:
+    async with sqlite.gateway(SimulatedServer(answer=FIVE), spool="spool.db") as test:
         with contextlib.closing(sqlite3.connect(sqlite.folder / "spool.db")) as spool:
             spool.execute("CREATE TRIGGER no_room BEFORE INSERT ON spool BEGIN SELECT RAISE(ABORT, 'disk full'); END")
-        assert (await bank.chat()).status_code == 200
-        assert await bank.wallet() == (-5, 5, 0)
+        assert (await test.chat()).status_code == 200
+        assert await test.wallet() == (-5, 5, 0)
     assert "Entries wait in memory" in caplog.text and "disk full" in caplog.text
 
 
-async def test_a_call_that_ends_after_the_stop_is_still_entered(sqlite):
-    async with sqlite.gateway(SimulatedServer(answer=FIVE)) as bank:
-        async with bank.gateway.submit("/v1/chat/completions", chat_body(), caller=Caller("ann")):
-            await bank.gateway.stop()
-    async with sqlite.gateway() as bank:
-        assert await bank.wallet() == (-5, 5, 0)
+async def test_a_call_that_ends_after_the_stop_still_gets_an_entry(sqlite):
+    async with sqlite.gateway(SimulatedServer(answer=FIVE)) as test:
+        async with test.gateway.submit("/v1/chat/completions", chat_body(), caller=Caller("ann")):
+            await test.gateway.stop()
+    async with sqlite.gateway() as test:
+        assert await test.wallet() == (-5, 5, 0)

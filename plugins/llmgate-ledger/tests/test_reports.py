@@ -6,64 +6,64 @@ from datetime import UTC, datetime
 
 import pytest
 from llmgate_ledger import formats, money, reports
-from llmgate_ledger.entries import Entry, Work
-from llmgate_ledger.tariff import Terms
+from llmgate_ledger.entries import AttemptCost, Entry
+from llmgate_ledger.pricing import Policy
 
 from llmgate import cli
 from llmgate.testing import SimulatedServer
 
 
 def entry(name, caller, day, model="sim"):
-    work = Work("gpu", model, "ok", [("gpu", "lab", 1)], 10, 4, 2, False, money.ONE // 10)
+    work = AttemptCost("gpu", model, "ok", [("gpu", "lab", 1)], 10, 4, 2, False, money.ONE // 10)
     noon = datetime(2026, 3, day, 12, tzinfo=UTC).timestamp()
-    return Entry(str(name), caller, Terms(), noon, "/v1/chat/completions", model, "ok", [work])
+    return Entry(str(name), caller, Policy(), noon, "/v1/chat/completions", model, "ok", [work])
 
 
 @pytest.fixture
-def march(store):
-    with store.books() as books:
-        books.keep([entry(1, "ann", 1), entry(2, "ann", 2), entry(3, "ann", 2), entry(4, "bob", 3, "模型")])
-    return store
+def march(database):
+    with database.store() as store:
+        store.append([entry(1, "ann", 1), entry(2, "ann", 2), entry(3, "ann", 2), entry(4, "bob", 3, "模型")])
+    return database
 
 
 @pytest.fixture
-def run(store, capsys):
+def run(database, capsys):
     def run(*arguments):
-        status = cli.main(["ledger", *arguments, "--config", str(store.config())])
+        status = cli.main(["ledger", *arguments, "--config", str(database.config())])
         return status, "".join(capsys.readouterr())
 
     return run
 
 
 async def test_usage_is_grouped_and_filtered_and_callers_see_only_their_own(march):
-    async with march.gateway() as bank:
-        assert (await bank.get("/v1/usage", "bob"))["data"] == [
+    async with march.gateway() as test:
+        assert (await test.get("/v1/usage", "bob"))["data"] == [
             {"caller": "bob", "model": "模型", "backend": "gpu", "day": "2026-03-03", "calls": 1}
             | {"input_tokens": 10, "cached_tokens": 4, "output_tokens": 2, "cost": "0.10"}
         ]
-        assert await bank.usage("caller", "calls", "cost") == [("ann", 3, "0.30"), ("bob", 1, "0.10")]
-        assert await bank.usage("backend", "calls", key="ann") == [("gpu", 3)]
-        assert await bank.usage("day", "calls", since="2026-03-02", until="2026-03-02") == [("2026-03-02", 2)]
-        assert await bank.usage("call", model="模型", owner="lab") == [("4",)]
-        assert await bank.usage("call", caller="' OR 1=1 --\0") == []
-        assert (await bank.ask("GET", "/v1/usage?by=owner")).status_code == 403
+        assert await test.usage("caller", "calls", "cost") == [("ann", 3, "0.30"), ("bob", 1, "0.10")]
+        assert await test.usage("backend", "calls", key="ann") == [("gpu", 3)]
+        assert await test.usage("day", "calls", since="2026-03-02", until="2026-03-02") == [("2026-03-02", 2)]
+        assert await test.usage("call", model="模型", owner="lab") == [("4",)]
+        assert await test.usage("call", caller="' OR 1=1 --\0") == []
+        assert (await test.ask("GET", "/v1/usage?by=owner")).status_code == 403
 
 
-async def test_a_bad_question_names_its_parameter(sqlite):
-    async with sqlite.gateway() as bank:
+async def test_a_bad_query_names_its_parameter(sqlite):
+    async with sqlite.gateway() as test:
         for query in ("by=price", "since=March", "until=2026-02-30", "format=xls", "sinse=2026-01-01"):
-            reply = await bank.ask("GET", f"/v1/usage?{query}")
+            reply = await test.ask("GET", f"/v1/usage?{query}")
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, query.partition("=")[0])
 
 
-async def test_names_that_callers_chose_stay_text_in_every_format(store):
+async def test_names_that_callers_chose_stay_text_in_every_format(database):
     names = ['=cmd|"/c calc"!A1', "+1", "-1", "@SUM(A1)", " =1", "007", "TRUE", "a;=1", 'a,"b', "\x1b[2J\0\r\n\ud800"]
-    async with store.gateway(SimulatedServer()) as bank:
+    async with database.gateway(SimulatedServer()) as test:
         for name in names:
-            assert (await bank.client.post("/v1/completions", content=json.dumps({"model": name}))).status_code == 404
-        stored = [model for (model,) in await bank.usage("model")]
+            assert (await test.client.post("/v1/completions", content=json.dumps({"model": name}))).status_code == 404
+        stored = [model for (model,) in await test.usage("model")]
         assert len(stored) == len(names) and set(names[:-1]) < set(stored)
-        sheet, table = [await bank.ask("GET", f"/v1/usage?by=model&format={form}") for form in ("csv", "table")]
+        sheet, table = [await test.ask("GET", f"/v1/usage?by=model&format={form}") for form in ("csv", "table")]
     assert sheet.headers["content-type"] == "text/csv; charset=utf-8"
     cells = {row["model"] for row in csv.DictReader(io.StringIO(sheet.text))}
     assert {f"'{name}" for name in names[:7]} | {"'a;'=1", 'a,"b'} < cells
@@ -88,14 +88,14 @@ def test_the_command_posts_the_spool_and_prints_each_format(march, run):
     assert run("usage", "--since", "soon") == (2, "llmgate: `since` must be a day, such as 2026-01-31.\n")
 
 
-def test_the_command_credits_once_and_refuses_mistakes(store, run):
+def test_the_command_credits_once_and_refuses_mistakes(database, run):
     status, said = run("credit", "ann", "12.5")
     assert status == 0 and "of 12.50 USD for ann is confirmed" in said
     assert run("confirm", said.split()[1]) == (0, said)
     mistakes = [("credit", "anne", "1"), ("credit", "ann", "0"), ("confirm", "TU1"), ("cancel", said.split()[1])]
     assert [run(*mistake)[0] for mistake in mistakes] == [2] * 4
     assert run("credit", "anne", "1", "--any-name")[0] == 0
-    assert store.sql("SELECT balance FROM ledger_accounts ORDER BY caller") == [(12_500_000_000,), (money.ONE,)]
+    assert database.sql("SELECT balance FROM ledger_accounts ORDER BY caller") == [(12_500_000_000,), (money.ONE,)]
     assert run("pending")[1].splitlines() == ["reference  caller  opened  amount", "Amounts are in USD."]
 
 
@@ -106,21 +106,21 @@ def test_verify_finds_a_total_that_was_tampered_with(march, run):
 
 
 @pytest.mark.slow
-def test_a_reports_memory_does_not_grow_with_its_rows(store):
+def test_a_reports_memory_does_not_grow_with_its_rows(database):
     def peak(form):
-        with books.database.reading() as connection, open(store.folder / "report", "w") as file:
+        with store.database.reading() as connection, open(database.folder / "report", "w") as file:
             tracemalloc.start()
             try:
-                form.write(reports.usage(connection, reports.Question.parse({"by": "call"})), "USD", file)
+                form.write(reports.usage(connection, reports.ReportQuery.parse({"by": "call"})), "USD", file)
                 return tracemalloc.get_traced_memory()[1]
             finally:
                 tracemalloc.stop()
 
     peaks = []
-    with store.books() as books:
+    with database.store() as store:
         for numbers in (range(6000), range(6000, 24_000)):
-            books.keep([entry(f"{number:0200}", "ann", 1) for number in numbers])
-            books.post()
+            store.append([entry(f"{number:0200}", "ann", 1) for number in numbers])
+            store.post()
             peaks.append([peak(form) for form in formats.FORMATS.values()])
-    assert (store.folder / "report").stat().st_size > 5_000_000
+    assert (database.folder / "report").stat().st_size > 5_000_000
     assert all(many < few + 1_000_000 for few, many in zip(*peaks, strict=True))

@@ -14,43 +14,43 @@ from llmgate_ledger import migrations, tables
 from llmgate import ConfigError, Gateway
 
 
-async def start(store, **options):
-    gateway = Gateway(plugins=[{"use": "ledger", "url": store.url, **options}], directory=store.folder, open=True)
+async def start(database, **options):
+    gateway = Gateway(plugins=[{"use": "ledger", "url": database.url, **options}], directory=database.folder, open=True)
     async with gateway.lifespan():
         return (await gateway.status())["ledger"]
 
 
-async def test_workers_that_start_at_once_migrate_to_exactly_the_tables_that_the_code_uses(store):
-    assert [status["problem"] for status in await asyncio.gather(*(start(store) for _ in range(4)))] == [None] * 4
+async def test_workers_that_start_at_once_migrate_to_exactly_the_tables_that_the_code_uses(database):
+    assert [status["problem"] for status in await asyncio.gather(*(start(database) for _ in range(4)))] == [None] * 4
     assert ScriptDirectory(str(Path(migrations.__file__).parent)).get_heads() == [migrations.FORMAT]
-    with store.engine.connect() as connection:
+    with database.engine.connect() as connection:
         context = MigrationContext.configure(connection, opts={"version_table": migrations.VERSION_TABLE})
         assert context.get_current_heads() == (migrations.FORMAT,)
         assert compare_metadata(context, tables.metadata) == []
 
 
-async def test_a_migration_that_fails_leaves_nothing_half_made(store):
-    store.sql("CREATE TABLE ledger_top_ups (theirs INTEGER)")
-    assert "already exists" in (await start(store))["problem"]
-    store.sql("DROP TABLE ledger_top_ups")
-    assert (await start(store))["available"]
+async def test_a_migration_that_fails_leaves_nothing_half_made(database):
+    database.sql("CREATE TABLE ledger_top_ups (theirs INTEGER)")
+    assert "already exists" in (await start(database))["problem"]
+    database.sql("DROP TABLE ledger_top_ups")
+    assert (await start(database))["available"]
 
 
-async def test_a_newer_format_or_another_currency_stops_the_start(store):
-    await start(store)
+async def test_a_newer_format_or_another_currency_stops_the_start(database):
+    await start(database)
     with pytest.raises(ConfigError, match="is kept in USD, but `currency` is EUR"):
-        await start(store, currency="EUR")
-    store.sql("UPDATE ledger_version SET version_num = '2'")
+        await start(database, currency="EUR")
+    database.sql("UPDATE ledger_version SET version_num = '2'")
     with pytest.raises(ConfigError, match=r"has format 2, and this release knows only up to 1\. Install a newer"):
-        await start(store)
+        await start(database)
 
 
-async def test_a_worker_stops_writing_when_a_newer_one_migrates_and_keeps_its_entries(store):
-    async with store.gateway() as bank:
-        store.sql("UPDATE ledger_version SET version_num = '2'")
-        assert (await bank.chat()).status_code == 200
-        assert "format 2" in (await bank.status_reaches(available=False, entries_waiting=1))["problem"]
-    assert store.sql("SELECT * FROM ledger_entries") == []
+async def test_a_worker_stops_writing_when_a_newer_one_migrates_and_keeps_its_entries(database):
+    async with database.gateway() as test:
+        database.sql("UPDATE ledger_version SET version_num = '2'")
+        assert (await test.chat()).status_code == 200
+        assert "format 2" in (await test.status_reaches(available=False, entries_waiting=1))["problem"]
+    assert database.sql("SELECT * FROM ledger_entries") == []
 
 
 async def test_a_spool_of_the_first_format_is_posted_and_a_newer_one_is_refused(sqlite):

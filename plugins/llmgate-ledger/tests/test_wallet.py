@@ -11,81 +11,81 @@ BAD_AMOUNTS = [
 ]
 
 
-async def test_only_an_admins_confirmation_credits_a_top_up_and_only_once(store):
-    async with store.gateway(payment_instructions="Pay {amount} {currency} to {IBAN}, quoting {reference}.") as bank:
-        opened = await bank.ask("POST", "/v1/wallet/top_up", json={"amount": 0.1})
+async def test_only_an_admins_confirmation_credits_a_top_up_and_only_once(database):
+    async with database.gateway(payment_instructions="Pay {amount} {currency} to {IBAN}, quoting {reference}.") as test:
+        opened = await test.ask("POST", "/v1/wallet/top_up", json={"amount": 0.1})
         reference = opened.json()["reference"]
         assert (opened.status_code, opened.json()["status"]) == (201, "pending")
         assert opened.json()["instructions"] == f"Pay 0.10 USD to {{IBAN}}, quoting {reference}."
         confirm = f"/admin/top_ups/{reference}/confirm"
-        assert ((await bank.ask("POST", confirm)).status_code, await bank.wallet()) == (403, (0, 0, 0))
-        assert [top_up["reference"] for top_up in (await bank.get("/admin/top_ups", "ops"))["data"]] == [reference]
+        assert ((await test.ask("POST", confirm)).status_code, await test.wallet()) == (403, (0, 0, 0))
+        assert [top_up["reference"] for top_up in (await test.get("/admin/top_ups", "ops"))["data"]] == [reference]
 
-        replies = await asyncio.gather(*(bank.ask("POST", confirm, "ops") for _ in range(12)))
+        replies = await asyncio.gather(*(test.ask("POST", confirm, "ops") for _ in range(12)))
         assert {(reply.status_code, reply.json()["status"]) for reply in replies} == {(200, "confirmed")}
-        await bank.fund("0.2")
-        assert (await bank.get("/v1/wallet/balance"))["balance"] == "0.30"
-        assert (await bank.get(f"/v1/wallet/top_up/{reference.lower()}"))["status"] == "confirmed"
-        assert (await bank.ask("GET", f"/v1/wallet/top_up/{reference}", "bob")).status_code == 404
-        assert (await bank.ask("DELETE", f"/admin/top_ups/{reference}", "ops")).status_code == 409
-        assert (await bank.ask("POST", "/admin/top_ups/a%00'--/confirm", "ops")).status_code == 404
-    assert store.discrepancies() == []
+        await test.fund("0.2")
+        assert (await test.get("/v1/wallet/balance"))["balance"] == "0.30"
+        assert (await test.get(f"/v1/wallet/top_up/{reference.lower()}"))["status"] == "confirmed"
+        assert (await test.ask("GET", f"/v1/wallet/top_up/{reference}", "bob")).status_code == 404
+        assert (await test.ask("DELETE", f"/admin/top_ups/{reference}", "ops")).status_code == 409
+        assert (await test.ask("POST", "/admin/top_ups/a%00'--/confirm", "ops")).status_code == 404
+    assert database.discrepancies() == []
 
 
-async def test_pending_top_ups_are_bounded_and_a_cancelled_one_is_never_credited(store):
-    async with store.gateway() as bank:
-        reference, *_ = [await bank.open_top_up(1) for _ in range(top_ups.MOST_PENDING)]
-        assert (await bank.ask("POST", "/v1/wallet/top_up", json={"amount": 1})).status_code == 409
+async def test_pending_top_ups_are_bounded_and_a_cancelled_one_is_never_credited(database):
+    async with database.gateway() as test:
+        reference, *_ = [await test.open_top_up(1) for _ in range(top_ups.MOST_PENDING)]
+        assert (await test.ask("POST", "/v1/wallet/top_up", json={"amount": 1})).status_code == 409
         for _ in range(2):
-            assert (await bank.ask("DELETE", f"/admin/top_ups/{reference}", "ops")).json()["status"] == "cancelled"
-        assert (await bank.ask("POST", f"/admin/top_ups/{reference}/confirm", "ops")).status_code == 409
-        await bank.fund(2)
-        assert await bank.wallet() == (2, 0, 0)
+            assert (await test.ask("DELETE", f"/admin/top_ups/{reference}", "ops")).json()["status"] == "cancelled"
+        assert (await test.ask("POST", f"/admin/top_ups/{reference}/confirm", "ops")).status_code == 409
+        await test.fund(2)
+        assert await test.wallet() == (2, 0, 0)
 
 
-async def test_top_ups_cannot_overflow_an_account(store):
-    async with store.gateway(largest_top_up=10**9) as bank:
+async def test_top_ups_cannot_overflow_an_account(database):
+    async with database.gateway(largest_top_up=10**9) as test:
         for _ in range(9):
-            await bank.fund(10**9)
-        refused = await bank.ask("POST", f"/admin/top_ups/{await bank.open_top_up(10**9)}/confirm", "ops")
-        assert (refused.status_code, await bank.wallet()) == (409, (9 * 10**9, 0, 0))
+            await test.fund(10**9)
+        refused = await test.ask("POST", f"/admin/top_ups/{await test.open_top_up(10**9)}/confirm", "ops")
+        assert (refused.status_code, await test.wallet()) == (409, (9 * 10**9, 0, 0))
 
 
 async def test_a_bad_amount_is_a_400_that_names_the_field(sqlite):
-    async with sqlite.gateway() as bank:
+    async with sqlite.gateway() as test:
         for amount in BAD_AMOUNTS:
-            reply = await bank.ask("POST", "/v1/wallet/top_up", content=f'{{"amount": {amount}}}')
+            reply = await test.ask("POST", "/v1/wallet/top_up", content=f'{{"amount": {amount}}}')
             error = reply.json()["error"]
             assert reply.status_code == 400, amount
             assert error["param"] == "amount", amount
             assert "`amount`" in error["message"], amount
-        wrong = await bank.ask("POST", "/v1/wallet/top_up", json={"amount": 1, "currency": "JPY"})
+        wrong = await test.ask("POST", "/v1/wallet/top_up", json={"amount": 1, "currency": "JPY"})
         assert (wrong.status_code, wrong.json()["error"]["param"]) == (400, "currency")
-        assert (await bank.get("/admin/top_ups", "ops"))["data"] == []
+        assert (await test.get("/admin/top_ups", "ops"))["data"] == []
         saved_on_windows = '{"amount": 5}'.encode("utf-16")
-        assert (await bank.ask("POST", "/v1/wallet/top_up", content=saved_on_windows)).status_code == 201
+        assert (await test.ask("POST", "/v1/wallet/top_up", content=saved_on_windows)).status_code == 201
 
 
 async def test_an_estimate_is_exact_and_goes_by_the_pools_name(sqlite):
     plugins = [{"use": "prefix", "rules": [{"match": "local/"}]}]
     keys = [{"name": "ann", "key": "ann"}, {"name": "bob", "key": "bob", "models": ["other"]}]
-    async with sqlite.gateway(prices={"sim": {"input": 0.1, "output": 0.4}}, plugins=plugins, keys=keys) as bank:
-        estimate = await bank.get("/v1/estimate_cost", model="sim", tokens=3)
+    async with sqlite.gateway(prices={"sim": {"input": 0.1, "output": 0.4}}, plugins=plugins, keys=keys) as test:
+        estimate = await test.get("/v1/estimate_cost", model="sim", tokens=3)
         assert estimate == {"model": "sim", "tokens": 3, "cost": "0.0000012", "currency": "USD"}
-        renamed = await bank.get("/v1/estimate_cost", model="local/sim", tokens=1000, input_tokens=500)
+        renamed = await test.get("/v1/estimate_cost", model="local/sim", tokens=1000, input_tokens=500)
         assert renamed["cost"] == "0.00045"
         for tokens in ("0", "-1", "1.5", "many", "", "²", "1000000001", "9" * 5000):
-            reply = await bank.ask("GET", "/v1/estimate_cost", params={"model": "sim", "tokens": tokens})
+            reply = await test.ask("GET", "/v1/estimate_cost", params={"model": "sim", "tokens": tokens})
             assert (reply.status_code, reply.json()["error"]["param"]) == (400, "tokens")
         asked = [("ann", "tokens=1"), ("bob", "model=sim&tokens=1"), ("ann", "model=other&tokens=1")]
-        statuses = [(await bank.ask("GET", f"/v1/estimate_cost?{query}", key)).status_code for key, query in asked]
+        statuses = [(await test.ask("GET", f"/v1/estimate_cost?{query}", key)).status_code for key, query in asked]
         assert statuses == [400, 403, 404]
 
 
 @pytest.mark.parametrize("path", ["/v1/wallet/balance", "/v1/usage"])
 async def test_only_an_admin_may_ask_about_another_caller(sqlite, path):
-    async with sqlite.gateway() as bank:
-        statuses = [(await bank.ask("GET", f"{path}?caller=bob", key)).status_code for key in ("ann", "bob", "ops", "")]
+    async with sqlite.gateway() as test:
+        statuses = [(await test.ask("GET", f"{path}?caller=bob", key)).status_code for key in ("ann", "bob", "ops", "")]
         assert statuses == [403, 200, 200, 401]
 
 

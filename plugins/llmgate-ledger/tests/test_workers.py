@@ -42,13 +42,13 @@ async def workers(config, count):
         yield processes, [await stack.enter_async_context(client) for client in clients]
 
 
-def credit(store, amount):
-    with store.books() as books, books.database.writing() as connection:
+def credit(database, amount):
+    with database.store() as store, store.database.writing() as connection:
         top_ups.credit(connection, "ann", amount * money.ONE, "ops")
 
 
 @pytest.mark.slow
-async def test_after_calls_at_once_from_several_workers_and_a_crash_balances_equal_their_entries(store):
+async def test_after_calls_at_once_from_several_workers_and_a_crash_balances_equal_their_entries(database):
     chance, whole, statuses = random.Random(7), set(), Counter()
 
     async def call(client, key, stream, leaves):
@@ -65,58 +65,58 @@ async def test_after_calls_at_once_from_several_workers_and_a_crash_balances_equ
             await call(client, key, stream=chance.random() < 0.5, leaves=chance.random() < 0.2)
 
     async with serve(SimulatedServer(answer=FIVE, slots=64, decode_rate=500), lifespan="off") as backend:
-        config = store.config("callers.ann.prepaid = true\nlease = 2", f'"{backend.url}"')
+        config = database.config("callers.ann.prepaid = true\nlease = 2", f'"{backend.url}"')
         async with workers(config, 3) as (processes, clients):
-            credit(store, 500)
+            credit(database, 500)
             calls = asyncio.gather(
                 *(keep_calling(c, key) for c in clients for key in ("ann", "ann", "ann", "ann", "bob"))
             )
             await until(lambda: len(whole) > 40, 60)
             processes[0].kill()
             await calls
-            await until(lambda: not store.sql("SELECT * FROM ledger_reservations"), 60)
+            await until(lambda: not database.sql("SELECT * FROM ledger_reservations"), 60)
             wallet = (await clients[1].get("/v1/wallet/balance")).json()
 
-    charged = dict(store.sql("SELECT id, -amount FROM ledger_entries WHERE kind = 'call'"))
+    charged = dict(database.sql("SELECT id, -amount FROM ledger_entries WHERE kind = 'call'"))
     assert set(statuses) == {200, 402}
     assert {charged[call_id] for call_id in whole} == {5 * money.ONE}
-    [(total,)] = store.sql("SELECT sum(amount) FROM ledger_entries WHERE caller = 'ann'")
+    [(total,)] = database.sql("SELECT sum(amount) FROM ledger_entries WHERE caller = 'ann'")
     assert 0 <= total < 500 * money.ONE and wallet["balance"] == money.show(int(total))
-    assert store.discrepancies() == []
+    assert database.discrepancies() == []
 
 
 @pytest.mark.slow
-async def test_a_killed_workers_ended_calls_are_charged_and_its_running_ones_come_free(store):
+async def test_a_killed_workers_ended_calls_are_charged_and_its_running_ones_come_free(database):
     server = SimulatedServer(answer=FIVE)
     server.script(Answer(hold=asyncio.Event()), Answer(FIVE, hold=(hold := asyncio.Event())))
     async with serve(server, lifespan="off") as backend:
-        async with workers(store.config("prepaid = true", f'"{backend.url}"'), 1) as ([process], [client]):
-            credit(store, 100)
+        async with workers(database.config("prepaid = true", f'"{backend.url}"'), 1) as ([process], [client]):
+            credit(database, 100)
             running = asyncio.create_task(client.post(CHAT, json=chat_body(max_tokens=60)))
             await until(lambda: server.active == 1, 30)
             ending = asyncio.create_task(client.post(CHAT, json=chat_body(max_tokens=30)))
             await until(lambda: server.active == 2, 30)
-            with store.stalled():
+            with database.stalled():
                 hold.set()
                 assert (await ending).status_code == 200
                 process.kill()
                 await process.wait()
             with pytest.raises(httpx.TransportError):
                 await running
-    assert store.sql("SELECT count(*) FROM ledger_reservations") == [(2,)]
-    async with store.gateway(prepaid=True, lease=2) as bank:
-        await until(lambda: not store.sql("SELECT * FROM ledger_reservations"), 30)
-        assert await bank.wallet() == (95, 5, 0)
+    assert database.sql("SELECT count(*) FROM ledger_reservations") == [(2,)]
+    async with database.gateway(prepaid=True, lease=2) as test:
+        await until(lambda: not database.sql("SELECT * FROM ledger_reservations"), 30)
+        assert await test.wallet() == (95, 5, 0)
 
 
-def test_only_a_worker_that_stops_beating_is_taken_for_gone(store):
-    watcher, other = reserving.Pulse("watcher", patience=3), reserving.Pulse("other", patience=3)
-    with store.books() as books, books.database.writing() as connection:
-        assert [(other.beat(connection), watcher.beat(connection)) for _ in range(10)] == [([], [])] * 10
-        assert [watcher.beat(connection) for _ in range(3)] == [[], [], ["other"]]
+def test_only_a_worker_that_stops_renewing_its_lease_is_taken_for_dead(database):
+    watcher, other = reserving.Lease("watcher", max_missed=3), reserving.Lease("other", max_missed=3)
+    with database.store() as store, store.database.writing() as connection:
+        assert [(other.renew(connection), watcher.renew(connection)) for _ in range(10)] == [([], [])] * 10
+        assert [watcher.renew(connection) for _ in range(3)] == [[], [], ["other"]]
 
 
-async def test_a_running_call_keeps_its_price_and_reservation_across_a_reload(store):
+async def test_a_running_call_keeps_its_price_and_reservation_across_a_reload(database):
     server = SimulatedServer(answer=FIVE)
     server.script(Answer(FIVE, hold=(hold := asyncio.Event())))
 
@@ -125,16 +125,16 @@ async def test_a_running_call_keeps_its_price_and_reservation_across_a_reload(st
             pass
 
     async with serve(server, lifespan="off") as backend:
-        config = store.config("prepaid = true", f'"{backend.url}"')
+        config = database.config("prepaid = true", f'"{backend.url}"')
         async with (gateway := Gateway.from_toml(config)).lifespan():
-            credit(store, 100)
+            credit(database, 100)
             running = asyncio.create_task(call())
             await until(lambda: server.active)
             config.write_text(config.read_text().replace("1_000_000", "2_000_000"))
             await gateway.reload()
-            assert store.sql("SELECT amount FROM ledger_reservations") == [(10 * money.ONE,)]
+            assert database.sql("SELECT amount FROM ledger_reservations") == [(10 * money.ONE,)]
             await call()
             hold.set()
             await running
-    assert store.sql("SELECT spent FROM ledger_accounts") == [(15 * money.ONE,)]
-    assert store.sql("SELECT * FROM ledger_reservations") == []
+    assert database.sql("SELECT spent FROM ledger_accounts") == [(15 * money.ONE,)]
+    assert database.sql("SELECT * FROM ledger_reservations") == []

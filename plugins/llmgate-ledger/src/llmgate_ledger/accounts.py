@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from sqlalchemy import BindParameter, Connection, bindparam, select, text
 
+from llmgate_ledger.pricing import Policy
 from llmgate_ledger.tables import accounts, months, reservations
-from llmgate_ledger.tariff import Terms
 
 _CALLERS: BindParameter[list[str]] = bindparam("callers", expanding=True)
 _OPEN = text("INSERT INTO ledger_accounts (caller, balance, spent) VALUES (:caller, 0, 0) ON CONFLICT DO NOTHING")
@@ -48,11 +48,11 @@ class Account:
     def reserved(self) -> int:
         return self._reserved_in.total()
 
-    def limits(self, terms: Terms, month: str) -> Iterator[Limit]:
-        if terms.prepaid:
+    def limits(self, policy: Policy, month: str) -> Iterator[Limit]:
+        if policy.prepaid:
             yield Limit("balance", self.balance, self.reserved)
-        if terms.monthly_budget is not None:
-            yield Limit("budget", terms.monthly_budget - self.spent_in.get(month, 0), self._reserved_in[month])
+        if policy.monthly_budget is not None:
+            yield Limit("budget", policy.monthly_budget - self.spent_in.get(month, 0), self._reserved_in[month])
 
     def hold(self, call_id: str, month: str, amount: int) -> None:
         self._reservations[call_id] = month, amount
@@ -69,14 +69,10 @@ class Account:
         self.spent_in[month] = self.spent_in.get(month, 0) + amount
 
 
-def read(connection: Connection, callers: Collection[str], in_months: Collection[str]) -> dict[str, Account]:
-    return _load(connection, callers, in_months, locking=False)
-
-
 def lock(connection: Connection, callers: Collection[str], in_months: Collection[str] = ()) -> dict[str, Account]:
     """Until the transaction ends. Every worker locks in the same order, so none can deadlock."""
     connection.execute(_OPEN, [{"caller": caller} for caller in sorted(callers)])
-    return _load(connection, callers, in_months, locking=True)
+    return read(connection, callers, in_months, locking=True)
 
 
 def save(connection: Connection, locked: Mapping[str, Account]) -> None:
@@ -91,8 +87,8 @@ def save(connection: Connection, locked: Mapping[str, Account]) -> None:
         connection.execute(_SAVE_MONTH, monthly)
 
 
-def _load(
-    connection: Connection, callers: Collection[str], in_months: Collection[str], *, locking: bool
+def read(
+    connection: Connection, callers: Collection[str], in_months: Collection[str], *, locking: bool = False
 ) -> dict[str, Account]:
     found = {caller: Account() for caller in callers}
     wanted = {"callers": list(callers)}

@@ -57,13 +57,13 @@ def _run(options: Namespace) -> int:
     if ledger is None:
         raise ConfigError(f'{options.config} has no ledger. Add [[plugins]] with use = "ledger".')
     try:
-        with closing(ledger.books(gateway.directory)) as books:
-            if books.spool.path.exists():
-                books.post()
+        with closing(ledger.store(gateway.directory)) as store:
+            if store.spool.path.exists():
+                store.post()
             elif options.action is not Actions.credit and (missing := ledger.missing_file(gateway.directory)):
                 raise UnavailableError(f"there is no ledger at {missing}. The gateway makes it when it first runs.")
-            return options.action(Actions(options, gateway, ledger, books.database)) or 0
-    except (GatewayError, reports.BadQuestionError) as error:
+            return options.action(Actions(options, gateway, ledger, store.database)) or 0
+    except (GatewayError, reports.BadQueryError) as error:
         raise ConfigError(str(error)) from None
     except UnavailableError as error:
         print(f"llmgate: {error}", file=sys.stderr)
@@ -81,9 +81,9 @@ class Actions:
 
     def usage(self) -> None:
         """Add up calls, tokens and cost."""
-        question = reports.Question.parse(vars(self._options))
+        report = reports.ReportQuery.parse(vars(self._options))
         with self._database.reading() as connection:
-            self._print(reports.usage(connection, question))
+            self._print(reports.usage(connection, report))
 
     def balances(self) -> None:
         """List each caller's balance."""
@@ -93,7 +93,7 @@ class Actions:
     def pending(self) -> None:
         """List the top-ups that await confirmation."""
         with self._database.reading() as connection:
-            described = [top_up.describe(self._ledger.tariff.currency) for top_up in top_ups.pending(connection)]
+            described = [top_up.describe(self._ledger.pricing.currency) for top_up in top_ups.pending(connection)]
         names, figures = ["reference", "caller"], ["opened", "amount"]
         self._print(Table(names, figures, ([fields[name] for name in names + figures] for fields in described)))
 
@@ -133,9 +133,9 @@ class Actions:
 
     def _print(self, table: Table) -> None:
         if self._options.format != "table" and isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8", newline="")  # A program reads these, whatever the terminal's ways.
-        FORMATS[self._options.format].write(table, self._ledger.tariff.currency, sys.stdout)
+            sys.stdout.reconfigure(encoding="utf-8", newline="")  # A program reads these, whatever the terminal uses.
+        FORMATS[self._options.format].write(table, self._ledger.pricing.currency, sys.stdout)
 
     def _announce(self, top_up: top_ups.TopUp) -> None:
-        amount = self._ledger.tariff.show(top_up.amount)
+        amount = self._ledger.pricing.show(top_up.amount)
         print(f"Top-up {top_up.reference} of {amount} for {top_up.caller} is {top_up.status}.")

@@ -19,7 +19,7 @@ from llmgate_ledger import migrations, tables
 from llmgate_ledger.location import Location
 
 # A worker that freezes inside a transaction must not keep its callers' accounts locked for ever.
-_BOUND_THE_WAITS = text(
+_SET_TIMEOUTS = text(
     "SELECT set_config('lock_timeout', :lock, true), set_config('idle_in_transaction_session_timeout', :idle, true)"
 )
 _DEAD_PEER_SECONDS = 20
@@ -52,7 +52,7 @@ class Database:
             yield connection
 
     def check(self) -> None:
-        """Raises `UnavailableError`, or `ConfigError` if this database will never do."""
+        """Raises `UnavailableError`, or `ConfigError` if waiting cannot make this database usable."""
         with self.writing():
             pass
 
@@ -73,10 +73,10 @@ class Database:
                         connection.invalidate()
         except SQLAlchemyError as error:
             self._prepared = False  # It may come back empty.
-            raise self._explained(getattr(error, "orig", None) or error) from None
+            raise self._translate_error(getattr(error, "orig", None) or error) from None
 
-    def _explained(self, error: BaseException) -> Exception:
-        cause = self.location.scrub(str(error)).partition("\n")[0].rstrip(".")
+    def _translate_error(self, error: BaseException) -> Exception:
+        cause = self.location.redact(str(error)).partition("\n")[0].rstrip(".")
         message = f"the ledger's database ({self.location}) cannot be used: {cause}."
         wrong_file = getattr(error, "sqlite_errorname", "") in ("SQLITE_CANTOPEN", "SQLITE_NOTADB", "SQLITE_READONLY")
         return ConfigError(message) if wrong_file else UnavailableError(message)
@@ -86,7 +86,7 @@ class Database:
         if self.location.is_sqlite:
             # Threads queue here, since SQLite's own way to wait is to sleep and try again.
             if not self._sqlite_writer.acquire(timeout=self._timeout):
-                raise self._explained(TimeoutError("database is locked"))
+                raise self._translate_error(TimeoutError("database is locked"))
             try:
                 with connection.begin():
                     connection.exec_driver_sql("BEGIN IMMEDIATE")
@@ -96,7 +96,7 @@ class Database:
         else:
             with connection.begin():
                 waits = {"lock": f"{math.ceil(self._timeout * 1000)}ms", "idle": f"{_DEAD_PEER_SECONDS}s"}
-                connection.execute(_BOUND_THE_WAITS, waits)
+                connection.execute(_SET_TIMEOUTS, waits)
                 yield
 
     def _prepare(self, connection: Connection) -> None:
@@ -105,15 +105,15 @@ class Database:
             if encoding not in ("UTF8", "SQL_ASCII"):
                 raise ConfigError(f"the ledger's database is in {encoding}, and must be in UTF8 to hold every name.")
             migrations.upgrade(connection)
-            kept = connection.scalar(select(tables.settings.c.value).filter_by(name="currency"))
-            if kept is None:
+            stored = connection.scalar(select(tables.settings.c.value).filter_by(name="currency"))
+            if stored is None:
                 connection.execute(tables.settings.insert().values(name="currency", value=self._currency))
-            elif kept != self._currency:
-                raise ConfigError(f"the ledger's database is kept in {kept}, but `currency` is {self._currency}.")
+            elif stored != self._currency:
+                raise ConfigError(f"the ledger's database is kept in {stored}, but `currency` is {self._currency}.")
         self._prepared = True
 
 
-def share_between_processes(connection: sqlite3.Connection, timeout: float) -> None:
+def enable_wal(connection: sqlite3.Connection, timeout: float) -> None:
     """Turns on the write-ahead log, for which SQLite does not wait when several processes ask at once."""
     deadline = time.monotonic() + timeout
     while True:
@@ -133,7 +133,7 @@ def _sqlite(location: Location, directory: Path, timeout: float) -> Engine:
 
     @event.listens_for(engine, "connect")
     def set_up(connection: sqlite3.Connection, record: object) -> None:
-        share_between_processes(connection, timeout)
+        enable_wal(connection, timeout)
         connection.execute("PRAGMA synchronous = FULL")  # An entry leaves the spool once it is committed here.
 
     return engine

@@ -1,4 +1,4 @@
-"""What is written down about a call. It holds no prompt, answer or key."""
+"""The ledger's record of a call. It holds no prompt, answer or key."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from llmgate import Attempt, Call, Usage
 from llmgate.protocol import GENERIC
-from llmgate_ledger.tariff import Tariff, Terms, only_model
+from llmgate_ledger.pricing import Policy, Pricing, only_model
 
 _LONGEST_NAME = 400
 _UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -20,8 +20,8 @@ Billable = Callable[[str, str | None], int | None]
 """The most tokens to pay for in each answer, given its model and task."""
 
 
-class Work(Struct, frozen=True, array_like=True):
-    """One attempt."""
+class AttemptCost(Struct, frozen=True, array_like=True):
+    """What one attempt used and cost."""
 
     backend: str
     model: str
@@ -37,34 +37,38 @@ class Work(Struct, frozen=True, array_like=True):
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """One call, as the spool holds it. A change here, in `Work` or in `Terms` needs a new `spool.FORMAT`."""
+    """One call, as the spool holds it. A change here, in `AttemptCost` or in `Policy` needs a new `spool.FORMAT`."""
 
     id: str
     caller: str
-    terms: Terms
+    policy: Policy
     started: float
     path: str
     model: str
     outcome: str
-    work: list[Work]
+    attempts: list[AttemptCost]
 
 
-def entry_of(call: Call, outcome: str, tariff: Tariff, billable: Billable | None) -> Entry:
+def entry_of(call: Call, outcome: str, pricing: Pricing, billable: Billable | None) -> Entry:
     record, caller = call.record, call.caller.name
-    work = [_work(call, attempt, tariff, billable, free=outcome == "failed") for attempt in record.attempts]
+    attempts = [
+        _attempt_cost(call, attempt, pricing, billable, free=outcome == "failed") for attempt in record.attempts
+    ]
     return Entry(
         record.id,
         storable(caller),
-        tariff.terms(caller),
+        pricing.policy(caller),
         record.started,
         storable(record.path),
         storable(call.gateway.pool.names(record.model)[0]),
         outcome,
-        work,
+        attempts,
     )
 
 
-def _work(call: Call, attempt: Attempt, tariff: Tariff, billable: Billable | None, *, free: bool) -> Work:
+def _attempt_cost(
+    call: Call, attempt: Attempt, pricing: Pricing, billable: Billable | None, *, free: bool
+) -> AttemptCost:
     pool = call.gateway.pool
     served = attempt.model or only_model(b for b in pool if b.name == attempt.backend)
     names = pool.names(served)
@@ -72,8 +76,8 @@ def _work(call: Call, attempt: Attempt, tariff: Tariff, billable: Billable | Non
     cached = min(attempt.usage.cached_tokens, prompt)
     # The estimate goes by the answer's size, and a vector or an image is not made of tokens.
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
-    rate = None if free or attempt.outcome == "failed" else tariff.rate(*names)
-    # The backend writes the bill, and its owner may be the one who is paid.
+    rate = None if free or attempt.outcome == "failed" else pricing.rate(*names)
+    # The backend reports the usage, and its owner may profit from a higher count.
     countable = call.route.dialect is not GENERIC and call.get("best_of") in (None, 1)
     cap = billable(served, attempt.task) if billable and countable else None
     allowed = cap * call.choices * call.prompts if cap else output
@@ -83,11 +87,11 @@ def _work(call: Call, attempt: Attempt, tariff: Tariff, billable: Billable | Non
         for member, owner, weight in attempt.shares or [(attempt.backend, None, 1)]
     ]
     backend, model, task = storable(attempt.backend), storable(names[0]), attempt.task and storable(attempt.task)
-    return Work(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task)
+    return AttemptCost(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task)
 
 
 def storable(name: str) -> str:
-    """A name that every database can index, and that cannot steer a terminal. A digest keeps changed names apart."""
+    """A name that every database can index, and that holds no terminal escape. A digest keeps changed names apart."""
     if len(name) <= _LONGEST_NAME and not _UNSAFE.search(name):
         return name
     escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], name[:_LONGEST_NAME])

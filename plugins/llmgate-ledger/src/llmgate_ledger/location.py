@@ -48,7 +48,7 @@ class Location:
         place = [str(self), *(str(self._url.query.get(key, "")) for key in _PLACE_KEYS)]
         return f"ledger-spool-{hashlib.sha256(' '.join(place).encode()).hexdigest()[:8]}.db"
 
-    def scrub(self, text: str) -> str:
+    def redact(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return text

@@ -28,19 +28,19 @@ from llmgate import (
     hookimpl,
 )
 from llmgate_ledger import money
-from llmgate_ledger.books import Books
-from llmgate_ledger.clerk import Clerk
-from llmgate_ledger.cover import Cover
 from llmgate_ledger.database import Database
 from llmgate_ledger.entries import Billable, entry_of
 from llmgate_ledger.location import Location
 from llmgate_ledger.money import Amount
+from llmgate_ledger.pricing import CallerOptions, Price, Pricing
+from llmgate_ledger.reservation import Reservation
 from llmgate_ledger.routes import Routes
+from llmgate_ledger.service import Service
 from llmgate_ledger.spool import Spool
-from llmgate_ledger.tariff import CallerTerms, Price, Tariff
+from llmgate_ledger.store import Store
 
 # Keys of `call.shared`.
-_COVER, _ENTERED = "ledger.cover", "ledger.entered"
+_RESERVATION, _HAS_ENTRY = "ledger.reservation", "ledger.has_entry"
 
 
 class Ledger:
@@ -56,7 +56,7 @@ class Ledger:
         prices: Mapping[str, Price] | None = None,
         prepaid: bool = False,
         monthly_budget: Amount | None = None,
-        callers: Mapping[str, CallerTerms] | None = None,
+        callers: Mapping[str, CallerOptions] | None = None,
         max_output: Count = 4096,
         payment_instructions: str = "Ask the operator to confirm top-up {reference}.",
         largest_top_up: Amount = 1_000_000,
@@ -66,9 +66,9 @@ class Ledger:
     ) -> None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9 _-]{0,31}", currency):
             raise ConfigError("`currency` must be a short name, such as USD or credits.")
-        usual = CallerTerms(prepaid=prepaid, monthly_budget=monthly_budget)
+        default = CallerOptions(prepaid=prepaid, monthly_budget=monthly_budget)
         try:
-            self.tariff = Tariff(currency, prices or {}, usual, callers or {})
+            self.pricing = Pricing(currency, prices or {}, default, callers or {})
             self.largest_top_up = money.parse(largest_top_up, "largest_top_up")
         except ValueError as error:
             raise ConfigError(str(error)) from None
@@ -78,12 +78,12 @@ class Ledger:
         self._spool = spool or self._location.spool_name()
         self._timeout = timeout
         self._lease = lease
-        self._clerk: Clerk | None = None
+        self._service: Service | None = None
 
-    def books(self, directory: Path) -> Books:
+    def store(self, directory: Path) -> Store:
         """Not yet connected. Relative paths are taken from `directory`."""
-        database = Database(self._location, directory, self.tariff.currency, self._timeout)
-        return Books(database, Spool(directory / self._spool))
+        database = Database(self._location, directory, self.pricing.currency, self._timeout)
+        return Store(database, Spool(directory / self._spool))
 
     def missing_file(self, directory: Path) -> Path | None:
         path = Path(self._location.url(directory).database or "")
@@ -92,9 +92,9 @@ class Ledger:
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        books = await asyncio.to_thread(self.books, gateway.directory)  # It imports the driver.
-        self._clerk = Clerk(books, timeout=self._timeout, lease=self._lease, reserves=self.tariff.limits_anyone)
-        async with self._clerk.working():
+        store = await asyncio.to_thread(self.store, gateway.directory)  # It imports the driver.
+        self._service = Service(store, timeout=self._timeout, lease=self._lease, reserves=self.pricing.limits_anyone)
+        async with self._service.running():
             yield
 
     @hookimpl
@@ -103,65 +103,66 @@ class Ledger:
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        cover: Cover | None = call.shared.get(_COVER)
-        return cover.attempt(call, backend, call_next) if cover else call_next(call)
+        reservation: Reservation | None = call.shared.get(_RESERVATION)
+        return reservation.attempt(call, backend, call_next) if reservation else call_next(call)
 
     @hookimpl
     def observe(self, record: Record, call: Call) -> None:
-        """Enters a call that broke off, since only its finished record says whether it failed or was cancelled."""
-        if not call.route.gated or record.caller is None or _ENTERED in call.shared:
+        """Adds an interrupted call's entry. Only its finished record says whether it failed or was cancelled."""
+        if not call.route.gated or record.caller is None or _HAS_ENTRY in call.shared:
             return
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
-        cover: Cover | None = call.shared.get(_COVER)
+        reservation: Reservation | None = call.shared.get(_RESERVATION)
         told_to_wait = call.claim.task and record.status in (429, 503)
-        if not told_to_wait or record.attempts or (cover and cover.may_hold_funds):
-            self._started().enter(entry_of(call, record.outcome, self.tariff, _billable(call)))
+        if not told_to_wait or record.attempts or (reservation and reservation.may_hold_funds):
+            self._running_service().add_entry(entry_of(call, record.outcome, self.pricing, _billable(call)))
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
-        return Routes(self.tariff, self._started, self._instructions, self.largest_top_up).endpoints()
+        return Routes(self.pricing, self._running_service, self._instructions, self.largest_top_up).endpoints()
 
     @hookimpl
     async def status(self) -> dict[str, Any]:
-        running = await self._clerk.status() if self._clerk else {}
-        return {"database": str(self._location), "currency": self.tariff.currency} | running
+        running = await self._service.status() if self._service else {}
+        return {"database": str(self._location), "currency": self.pricing.currency} | running
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:
         known = {caller.name for caller in await gateway.callers()}
-        warnings = [f"no key is named {name!r}." for name in self.tariff.callers if known and name not in known]
-        effect = "callers with a balance or a budget cannot use it" if self.tariff.limits_anyone else "it is free"
-        unpriced = [model for model in gateway.pool.models() if self.tariff.rate(*gateway.pool.names(model)) is None]
+        warnings = [f"no key is named {name!r}." for name in self.pricing.callers if known and name not in known]
+        effect = "callers with a balance or a budget cannot use it" if self.pricing.limits_anyone else "it is free"
+        unpriced = [model for model in gateway.pool.models() if self.pricing.rate(*gateway.pool.names(model)) is None]
         warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
         if gateway.pool and all(backend.known for backend in gateway.pool):
-            unused = self.tariff.unused({name for model in gateway.pool.models() for name in gateway.pool.names(model)})
+            names = {name for model in gateway.pool.models() for name in gateway.pool.names(model)}
+            unused = self.pricing.unused(names)
             warnings += [f"the price for {name!r} fits no model. Prices go by the pool's names." for name in unused]
-        if self.tariff.limits_anyone and not gateway.providers("authenticate"):
+        if self.pricing.limits_anyone and not gateway.providers("authenticate"):
             warnings.append("no plugin authenticates, so all callers share the account 'anonymous'.")
         return warnings
 
     @asynccontextmanager
     async def _account_for(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-        clerk = self._started()
-        if self.tariff.terms(call.caller.name).limited:
-            call.shared[_COVER] = cover = Cover(call, self.tariff, clerk, self._max_output)
-            await cover.reserve()
+        service = self._running_service()
+        if self.pricing.policy(call.caller.name).limited:
+            call.shared[_RESERVATION] = reservation = Reservation(call, self.pricing, service, self._max_output)
+            await reservation.reserve()
         async with call_next(call.with_metering()) as reply:
             yield reply
-        # The slot is free by now, and the client's answer has not ended: no whole answer can go unentered.
-        entry = entry_of(call, _outcome(reply), self.tariff, _billable(call))
-        call.shared[_ENTERED] = True
-        await clerk.enter_and_wait(entry)
+        # The slot is free by now, and the client's answer has not ended: every whole answer gets an entry.
+        entry = entry_of(call, _outcome(reply), self.pricing, _billable(call))
+        call.shared[_HAS_ENTRY] = True
+        await service.add_entry_and_wait(entry)
 
-    def _started(self) -> Clerk:
-        if self._clerk is None:
+    def _running_service(self) -> Service:
+        if self._service is None:
             raise GatewayError(503, "The ledger has not started.", code="ledger_unavailable")
-        return self._clerk
+        return self._service
 
 
 def _billable(call: Call) -> Billable | None:
-    cover: Cover | None = call.shared.get(_COVER)
-    return cover.billable if cover else None
+    reservation: Reservation | None = call.shared.get(_RESERVATION)
+    return reservation.billable if reservation else None
 
 
 def _outcome(reply: Reply) -> str:

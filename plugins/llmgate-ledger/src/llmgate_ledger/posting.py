@@ -49,9 +49,9 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
         amounts = due if charged == sum(due) else money.split(charged, due)
         entry_rows.append(_entry_row(entry, charged, waived=min(sum(due) - charged, money.LARGEST)))
         share_rows.extend(_share_rows(entry, amounts))
-        for work, amount in zip(entry.work, amounts, strict=True):
-            if work.task is not None:
-                paid[entry.caller, work.task] += amount
+        for attempt, amount in zip(entry.attempts, amounts, strict=True):
+            if attempt.task is not None:
+                paid[entry.caller, attempt.task] += amount
     connection.execute(tables.entries.insert(), entry_rows)
     if share_rows:
         connection.execute(tables.shares.insert(), share_rows)
@@ -62,7 +62,7 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
 
 def _paid_for_tasks(connection: Connection, entries: Iterable[Entry]) -> Paid:
     paid: Paid = Counter()
-    tasks = list({work.task for entry in entries for work in entry.work if work.task is not None})
+    tasks = list({attempt.task for entry in entries for attempt in entry.attempts if attempt.task is not None})
     for start in range(0, len(tasks), _MOST_PARAMETERS):
         for caller, task, amount in connection.execute(_PAID, {"ids": tasks[start : start + _MOST_PARAMETERS]}):
             paid[caller, task] += amount
@@ -71,21 +71,21 @@ def _paid_for_tasks(connection: Connection, entries: Iterable[Entry]) -> Paid:
 
 def _due(entry: Entry, paid: Paid) -> list[int]:
     """Each attempt's cost, less what earlier calls have paid for its task."""
-    credit = {work.task: paid[entry.caller, work.task] for work in entry.work if work.task is not None}
+    credit = {attempt.task: paid[entry.caller, attempt.task] for attempt in entry.attempts if attempt.task is not None}
     due = []
-    for work in entry.work:
-        covered = 0
-        if work.task is not None:
-            covered = min(work.cost, credit[work.task])
-            credit[work.task] -= covered
-        due.append(work.cost - covered)
+    for attempt in entry.attempts:
+        already_paid = 0
+        if attempt.task is not None:
+            already_paid = min(attempt.cost, credit[attempt.task])
+            credit[attempt.task] -= already_paid
+        due.append(attempt.cost - already_paid)
     return due
 
 
 def _charge(account: Account, entry: Entry, cost: int) -> int:
     """A call that outgrew its reservation pays the rest only from what no other call has reserved."""
     month, reserved = month_of(entry.started), account.release(entry.id)
-    limits = [max(limit.free, reserved) for limit in account.limits(entry.terms, month)]
+    limits = [max(limit.free, reserved) for limit in account.limits(entry.policy, month)]
     charged = min(cost, money.LARGEST_TOTAL - account.spent, *limits)
     account.charge(charged, month)
     return charged
@@ -108,23 +108,23 @@ def _entry_row(entry: Entry, charged: int, waived: int) -> Row:
 
 def _share_rows(entry: Entry, amounts: Sequence[int]) -> Iterator[Row]:
     """Tokens are split as the money is, so that any grouping of these rows adds up to the same totals."""
-    for attempt, (work, amount) in enumerate(zip(entry.work, amounts, strict=True)):
-        weights = [weight for _, _, weight in work.shares]
-        totals = work.input_tokens - work.cached_tokens, work.cached_tokens, work.output_tokens, amount
-        parts = zip(work.shares, *(money.split(total, weights) for total in totals), strict=True)
+    for index, (attempt, amount) in enumerate(zip(entry.attempts, amounts, strict=True)):
+        weights = [weight for _, _, weight in attempt.shares]
+        totals = attempt.input_tokens - attempt.cached_tokens, attempt.cached_tokens, attempt.output_tokens, amount
+        parts = zip(attempt.shares, *(money.split(total, weights) for total in totals), strict=True)
         for (member, owner, _), computed, cached, output, earned in parts:
             yield {
                 "entry": entry.id,
-                "attempt": attempt,
+                "attempt": index,
                 "member": member,
-                "backend": work.backend,
+                "backend": attempt.backend,
                 "owner": owner,
-                "model": work.model,
-                "outcome": work.outcome,
+                "model": attempt.model,
+                "outcome": attempt.outcome,
                 "input_tokens": computed + cached,
                 "cached_tokens": cached,
                 "output_tokens": output,
-                "estimated": work.estimated,
+                "estimated": attempt.estimated,
                 "amount": earned,
-                "task": work.task,
+                "task": attempt.task,
             }

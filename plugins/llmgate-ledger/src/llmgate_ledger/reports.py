@@ -1,4 +1,4 @@
-"""Questions about many rows. The database does the adding up, and answers are read a page at a time."""
+"""Reports over many rows. The database computes the sums, and results are read a page at a time."""
 
 from __future__ import annotations
 
@@ -33,15 +33,15 @@ _COUNTS = ("input_tokens", "cached_tokens", "output_tokens")
 _PAGE = 2000
 
 
-class BadQuestionError(ValueError):
+class BadQueryError(ValueError):
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(f"`{field}` {problem}")
         self.field = field
 
 
-class Question(Struct, frozen=True):
+class ReportQuery(Struct, frozen=True):
     by: list[str]
-    only: dict[str, str]
+    filters: dict[str, str]
     since: str | None
     until: str | None
 
@@ -49,29 +49,29 @@ class Question(Struct, frozen=True):
     def parse(cls, given: Mapping[str, str | None]) -> Self:
         by = list(dict.fromkeys(name.strip() for name in (given.get("by") or DEFAULT_GROUPS).split(",")))
         if not GROUPS.keys() >= set(by):
-            raise BadQuestionError("by", f"must be some of {', '.join(GROUPS)}, with commas between.")
+            raise BadQueryError("by", f"must be some of {', '.join(GROUPS)}, with commas between.")
         since, until = _day(given, "since"), _day(given, "until")
         if since and until and since > until:
-            raise BadQuestionError("until", "must not be before `since`.")
-        only = {name: storable(value) for name in FILTERS if (value := given.get(name)) is not None}
-        return cls(by, only, since, until)
+            raise BadQueryError("until", "must not be before `since`.")
+        filters = {name: storable(value) for name in FILTERS if (value := given.get(name)) is not None}
+        return cls(by, filters, since, until)
 
 
-def usage(connection: Connection, question: Question) -> Table:
-    groups = [GROUPS[name] for name in question.by]
+def usage(connection: Connection, report: ReportQuery) -> Table:
+    groups = [GROUPS[name] for name in report.by]
     query = (
         select(*groups, func.count(entries.c.id.distinct()), *(_sum(shares.c[name]) for name in (*_COUNTS, "amount")))
         .select_from(entries.outerjoin(shares, shares.c.entry == entries.c.id))
-        .where(entries.c.kind == "call", *(GROUPS[name] == value for name, value in question.only.items()))
+        .where(entries.c.kind == "call", *(GROUPS[name] == value for name, value in report.filters.items()))
         .group_by(*groups)
         .order_by(*groups)
     )
-    if question.since:
-        query = query.where(entries.c.day >= question.since)
-    if question.until:
-        query = query.where(entries.c.day <= question.until)
+    if report.since:
+        query = query.where(entries.c.day >= report.since)
+    if report.until:
+        query = query.where(entries.c.day <= report.until)
     rows = ((*row[:-1], money.show(int(row[-1]))) for row in _paged(connection, query))
-    return Table(question.by, ["calls", *_COUNTS, "cost"], rows)
+    return Table(report.by, ["calls", *_COUNTS, "cost"], rows)
 
 
 def balances(connection: Connection) -> Table:
@@ -115,4 +115,4 @@ def _day(given: Mapping[str, str | None], field: str) -> str | None:
     try:
         return date.fromisoformat(text if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else "").isoformat()
     except ValueError:
-        raise BadQuestionError(field, "must be a day, such as 2026-01-31.") from None
+        raise BadQueryError(field, "must be a day, such as 2026-01-31.") from None

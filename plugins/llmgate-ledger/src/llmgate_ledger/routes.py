@@ -16,21 +16,23 @@ from starlette.types import Receive, Scope, Send
 
 from llmgate import Endpoint, GatewayError, Usage, read_json
 from llmgate_ledger import accounts, money, reports, top_ups
-from llmgate_ledger.clerk import Clerk
-from llmgate_ledger.cover import MOST_TOKENS
 from llmgate_ledger.entries import month_of, storable
 from llmgate_ledger.formats import FORMATS
-from llmgate_ledger.reports import BadQuestionError, Question
-from llmgate_ledger.tariff import Tariff
+from llmgate_ledger.pricing import Pricing
+from llmgate_ledger.reports import BadQueryError, ReportQuery
+from llmgate_ledger.reservation import MOST_TOKENS
+from llmgate_ledger.service import Service
 
 _USAGE_PARAMETERS = ("by", "since", "until", "format", *reports.FILTERS)
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 class Routes:
-    def __init__(self, tariff: Tariff, clerk: Callable[[], Clerk], instructions: str, largest_top_up: int) -> None:
-        self._tariff = tariff
-        self._clerk = clerk
+    def __init__(
+        self, pricing: Pricing, service: Callable[[], Service], instructions: str, largest_top_up: int
+    ) -> None:
+        self._pricing = pricing
+        self._service = service
         self._instructions = instructions
         self._largest_top_up = largest_top_up
 
@@ -47,17 +49,17 @@ class Routes:
         ]
 
     async def _balance(self, request: Request) -> Response:
-        name = _whose(request) or request.user.name
-        caller, month, terms = storable(name), month_of(time.time()), self._tariff.terms(name)
-        account = await self._clerk().read(lambda connection: accounts.read(connection, [caller], [month])[caller])
+        name = _target_caller(request) or request.user.name
+        caller, month, policy = storable(name), month_of(time.time()), self._pricing.policy(name)
+        account = await self._service().read(lambda connection: accounts.read(connection, [caller], [month])[caller])
         wallet = {
             "caller": caller,
-            "currency": self._tariff.currency,
+            "currency": self._pricing.currency,
             "balance": money.show(account.balance),
             "spent": money.show(account.spent),
             "reserved": money.show(account.reserved),
-            "prepaid": terms.prepaid,
-            "monthly_budget": None if terms.monthly_budget is None else money.show(terms.monthly_budget),
+            "prepaid": policy.prepaid,
+            "monthly_budget": None if policy.monthly_budget is None else money.show(policy.monthly_budget),
             "spent_this_month": money.show(account.spent_in.get(month, 0)),
         }
         return JSONResponse(wallet, headers=_PRIVATE)
@@ -72,13 +74,13 @@ class Routes:
             raise GatewayError(403, message, code="model_not_allowed", param="model")
         # The caller's name for a model need not be the pool's, which is the one with the price.
         listed = {entry["id"]: entry["model"] for entry in await request.app.models(request.state.call)}
-        if (rate := self._tariff.rate(*request.app.pool.names(listed.get(model, model)))) is None:
+        if (rate := self._pricing.rate(*request.app.pool.names(listed.get(model, model)))) is None:
             raise GatewayError(404, f"The model {model[:200]!r} has no price.", code="no_price", param="model")
         cost = money.show(rate.cost(Usage(input_tokens, tokens)))
-        return JSONResponse({"model": model, "tokens": tokens, "cost": cost, "currency": self._tariff.currency})
+        return JSONResponse({"model": model, "tokens": tokens, "cost": cost, "currency": self._pricing.currency})
 
     async def _request_top_up(self, request: Request) -> Response:
-        fields, currency = await _read_top_up(request), self._tariff.currency
+        fields, currency = await _read_top_up(request), self._pricing.currency
         try:
             amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
         except ValueError as error:
@@ -86,24 +88,24 @@ class Routes:
         if fields.get("currency") not in (None, currency, currency.lower()):
             raise _invalid("currency", f"`currency` must be {currency}.")
         caller = storable(request.user.name)
-        top_up = await self._clerk().write(lambda connection: top_ups.request(connection, caller, amount))
+        top_up = await self._service().write(lambda connection: top_ups.request(connection, caller, amount))
         return JSONResponse(self._with_instructions(top_up), 201, _PRIVATE)
 
     async def _own_top_up(self, request: Request) -> Response:
         reference = request.path_params["reference"]
         caller = None if request.user.admin else storable(request.user.name)
-        top_up = await self._clerk().read(lambda connection: top_ups.find(connection, reference, caller))
+        top_up = await self._service().read(lambda connection: top_ups.find(connection, reference, caller))
         return JSONResponse(self._with_instructions(top_up), headers=_PRIVATE)
 
     async def _pending(self, request: Request) -> Response:
-        pending = await self._clerk().read(top_ups.pending)
-        return JSONResponse({"data": [top_up.describe(self._tariff.currency) for top_up in pending]}, headers=_PRIVATE)
+        pending = await self._service().read(top_ups.pending)
+        return JSONResponse({"data": [top_up.describe(self._pricing.currency) for top_up in pending]}, headers=_PRIVATE)
 
     async def _close_top_up(self, request: Request) -> Response:
         close = top_ups.confirm if request.method == "POST" else top_ups.cancel
         reference, admin = request.path_params["reference"], storable(request.user.name)
-        top_up = await self._clerk().write(lambda connection: close(connection, reference, admin))
-        return JSONResponse(top_up.describe(self._tariff.currency))
+        top_up = await self._service().write(lambda connection: close(connection, reference, admin))
+        return JSONResponse(top_up.describe(self._pricing.currency))
 
     async def _usage(self, request: Request) -> Response:
         given = dict(request.query_params)
@@ -112,27 +114,27 @@ class Routes:
         if (form := FORMATS.get(given.get("format", "json"))) is None:
             raise _invalid("format", f"`format` must be one of {', '.join(FORMATS)}.")
         try:
-            question = Question.parse(given | {"caller": _whose(request)})
-        except BadQuestionError as error:
+            report = ReportQuery.parse(given | {"caller": _target_caller(request)})
+        except BadQueryError as error:
             raise _invalid(error.field, str(error)) from None
-        if not request.user.admin and {"owner", "member"} & {*question.by, *question.only}:
+        if not request.user.admin and {"owner", "member"} & {*report.by, *report.filters}:
             raise GatewayError(403, "Only an admin may see owners and members.", code="admin_only")
 
         def write(connection: Connection) -> IO[str]:
             # Through a file, so that a slow client holds no connection, and a failure still has its status.
             file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (`_Download` closes it)
             try:
-                form.write(reports.usage(connection, question), self._tariff.currency, file)
+                form.write(reports.usage(connection, report), self._pricing.currency, file)
                 file.seek(0)
             except BaseException:
                 file.close()
                 raise
             return file
 
-        return _Download(await self._clerk().report(write), form.media_type)
+        return _Download(await self._service().report(write), form.media_type)
 
     def _with_instructions(self, top_up: top_ups.TopUp) -> dict[str, Any]:
-        fields = top_up.describe(self._tariff.currency)
+        fields = top_up.describe(self._pricing.currency)
         text = re.sub(r"\{(reference|amount|currency)\}", lambda found: fields[found[1]], self._instructions)
         return fields | {"instructions": text if top_up.status == "pending" else None}
 
@@ -158,7 +160,7 @@ async def _read_top_up(request: Request) -> dict[str, Any]:
         raise GatewayError(error.status, f"{error.message} {wanted}", code=error.code, param="amount") from None
 
 
-def _whose(request: Request) -> str | None:
+def _target_caller(request: Request) -> str | None:
     """The caller that is asked about. None, which only an admin gets, is no one in particular."""
     asked: str | None = request.query_params.get("caller")
     if request.user.admin:

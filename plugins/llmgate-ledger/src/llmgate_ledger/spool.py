@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from llmgate import ConfigError
-from llmgate_ledger.database import UnavailableError, share_between_processes
+from llmgate_ledger.database import UnavailableError, enable_wal
 from llmgate_ledger.entries import Entry
 
 FORMAT = 1
@@ -19,27 +19,26 @@ FORMAT = 1
 _BUSY_SECONDS = 10
 # Without AUTOINCREMENT numbers are used again, and a worker could remove an entry that it has not posted.
 _TABLE = "CREATE TABLE IF NOT EXISTS spool (number INTEGER PRIMARY KEY AUTOINCREMENT, entry BLOB NOT NULL)"
-_decode = msgspec.json.Decoder(Entry).decode
 
 
 class Spool:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lock = threading.Lock()
-        self._kept_open: sqlite3.Connection | None = None
+        self._open_connection: sqlite3.Connection | None = None
 
     def open(self) -> None:
         try:
-            self._kept_open = self._connect()
+            self._open_connection = self._connect()
         except sqlite3.Error as error:
             raise ConfigError(f"{self._problem(error)} Set `spool` to a file on a local disk.") from None
 
     def close(self) -> None:
         """It can still be used afterwards, only more slowly."""
         with self._lock:
-            if self._kept_open is not None:
-                self._kept_open.close()
-                self._kept_open = None
+            if self._open_connection is not None:
+                self._open_connection.close()
+                self._open_connection = None
 
     def append(self, entries: Sequence[Entry]) -> None:
         rows = [(msgspec.json.encode(entry),) for entry in entries]
@@ -50,7 +49,7 @@ class Spool:
         """By their numbers."""
         with self._connection() as connection:
             rows = connection.execute("SELECT number, entry FROM spool ORDER BY number LIMIT ?", [most]).fetchall()
-        return {number: _decode(entry) for number, entry in rows}
+        return {number: msgspec.json.decode(entry, type=Entry) for number, entry in rows}
 
     def remove_up_to(self, number: int) -> None:
         with self._connection() as connection:
@@ -71,12 +70,12 @@ class Spool:
     def _connection(self) -> Iterator[sqlite3.Connection]:
         try:
             with self._lock:
-                connection = self._kept_open or self._connect()
+                connection = self._open_connection or self._connect()
                 try:
                     with connection:
                         yield connection
                 finally:
-                    if connection is not self._kept_open:
+                    if connection is not self._open_connection:
                         connection.close()
         except sqlite3.Error as error:
             raise UnavailableError(self._problem(error)) from None
@@ -84,7 +83,7 @@ class Spool:
     def _connect(self) -> sqlite3.Connection:
         connection = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False)
         try:
-            share_between_processes(connection, _BUSY_SECONDS)
+            enable_wal(connection, _BUSY_SECONDS)
             connection.execute("PRAGMA synchronous = NORMAL")
             (found,) = connection.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:

@@ -14,7 +14,7 @@ VERSION_TABLE = "ledger_version"
 _ADVISORY_LOCK = int.from_bytes(b"llmgate")
 _VERSION = text(f"SELECT version_num FROM {VERSION_TABLE}")
 # Alembic keeps the migration that it runs in module state.
-_one_in_this_process = threading.Lock()
+_alembic_lock = threading.Lock()
 
 
 def upgrade(connection: Connection) -> None:
@@ -28,7 +28,7 @@ def upgrade(connection: Connection) -> None:
 
         settings = config.Config(attributes={"connection": connection})
         settings.set_main_option("script_location", "llmgate_ledger:migrations")
-        with _one_in_this_process:
+        with _alembic_lock:
             command.upgrade(settings, FORMAT)
     require_current(connection)
 

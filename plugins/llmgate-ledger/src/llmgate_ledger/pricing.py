@@ -1,4 +1,4 @@
-"""What the operator has set: each model's price, and each caller's terms."""
+"""What the operator has set: each model's price, and each caller's spending policy."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class Price(Struct, frozen=True, kw_only=True):
     cached_input: Amount | None = None
 
 
-class CallerTerms(Struct, frozen=True, kw_only=True):
-    """What one caller has in place of the usual."""
+class CallerOptions(Struct, frozen=True, kw_only=True):
+    """One caller's overrides of the default policy."""
 
     prepaid: bool | None = None
     monthly_budget: Amount | None = None
@@ -45,7 +45,7 @@ class Rate(Struct, frozen=True):
         return -(-exact // MILLION)
 
 
-class Terms(Struct, frozen=True, array_like=True):
+class Policy(Struct, frozen=True, array_like=True):
     prepaid: bool = False
     monthly_budget: int | None = None
 
@@ -54,15 +54,15 @@ class Terms(Struct, frozen=True, array_like=True):
         return self.prepaid or self.monthly_budget is not None
 
 
-class Tariff:
+class Pricing:
     def __init__(
-        self, currency: str, prices: Mapping[str, Price], usual: CallerTerms, callers: Mapping[str, CallerTerms]
+        self, currency: str, prices: Mapping[str, Price], default: CallerOptions, callers: Mapping[str, CallerOptions]
     ) -> None:
         self.currency = currency
         self._rates = {model: _rate(price, f"prices.{model}") for model, price in prices.items()}
-        self._usual = _terms(usual, Terms(), "")
-        self.callers = {name: _terms(own, self._usual, f"callers.{name}.") for name, own in callers.items()}
-        self.limits_anyone = any(terms.limited for terms in (self._usual, *self.callers.values()))
+        self._default = _policy(default, Policy(), "")
+        self.callers = {name: _policy(own, self._default, f"callers.{name}.") for name, own in callers.items()}
+        self.limits_anyone = any(policy.limited for policy in (self._default, *self.callers.values()))
 
     def rate(self, *names: str) -> Rate | None:
         """The model's own, under any of its names, or else that of the first glob that fits one."""
@@ -73,8 +73,8 @@ class Tariff:
     def unused(self, names: Collection[str]) -> list[str]:
         return [glob for glob in self._rates if not any(name == glob or fnmatchcase(name, glob) for name in names)]
 
-    def terms(self, caller: str) -> Terms:
-        return self.callers.get(caller, self._usual)
+    def policy(self, caller: str) -> Policy:
+        return self.callers.get(caller, self._default)
 
     def show(self, amount: int) -> str:
         return f"{money.show(amount)} {self.currency}"
@@ -95,9 +95,9 @@ def _rate(price: Price, where: str) -> Rate:
     )
 
 
-def _terms(own: CallerTerms, usual: Terms, where: str) -> Terms:
-    usual = Terms() if own.unlimited else usual
-    budget = usual.monthly_budget
+def _policy(own: CallerOptions, default: Policy, where: str) -> Policy:
+    default = Policy() if own.unlimited else default
+    budget = default.monthly_budget
     if own.monthly_budget is not None:
         budget = money.parse(own.monthly_budget, f"{where}monthly_budget", may_be_zero=True)
-    return Terms(usual.prepaid if own.prepaid is None else own.prepaid, budget)
+    return Policy(default.prepaid if own.prepaid is None else own.prepaid, budget)

@@ -1,4 +1,4 @@
-"""Holds one call of a caller with limited funds to what was reserved for it."""
+"""Reserves funds for one call of a limited caller, and caps the call's output to fit them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Reply
 from llmgate_ledger.accounts import Limit
-from llmgate_ledger.clerk import Clerk
 from llmgate_ledger.entries import month_of, storable
-from llmgate_ledger.reserving import Need
-from llmgate_ledger.tariff import Tariff, only_model
+from llmgate_ledger.pricing import Pricing, only_model
+from llmgate_ledger.reserving import FundsRequest
+from llmgate_ledger.service import Service
 
 MOST_TOKENS = 1_000_000_000
 # The core's estimate is a token for every 4 bytes. Digits and rare scripts can take one for each.
@@ -20,63 +20,62 @@ _BYTES_PER_TOKEN = 4
 _BOUND_BY_CONTEXT = ("vllm", "sglang")
 
 
-class Cover:
-    def __init__(self, call: Call, tariff: Tariff, clerk: Clerk, max_output: int) -> None:
+class Reservation:
+    def __init__(self, call: Call, pricing: Pricing, service: Service, max_output: int) -> None:
         self._call = call
-        self._tariff = tariff
-        self._clerk = clerk
-        self._most = min(call.max_tokens or max_output, MOST_TOKENS)
+        self._pricing = pricing
+        self._service = service
+        self._max_tokens = min(call.max_tokens or max_output, MOST_TOKENS)
         self._caps: dict[str, int | None] = {}
         """By model. Where output is free there is none."""
         self.may_hold_funds = False
-        self._asking = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def reserve(self) -> None:
-        call = self._call
-        pool = call.gateway.pool
-        model = call.model or only_model(pool)
+        pool = self._call.gateway.pool
+        model = self._call.model or only_model(pool)
         # A model that no backend has is the core's to refuse, or to replace with a fallback.
-        if not model or self._tariff.rate(*pool.names(model)) or any(backend.serves(model) for backend in pool):
+        if not model or self._pricing.rate(*pool.names(model)) or any(backend.serves(model) for backend in pool):
             await self._cap(model)
 
     @asynccontextmanager
     async def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> AsyncIterator[Reply]:
         cap = await self._cap(call.model or only_model([backend]))
-        async with AsyncExitStack() as held:
+        async with AsyncExitStack() as stack:
             try:
-                reply = await held.enter_async_context(call_next(call if cap is None else call.with_max_tokens(cap)))
+                reply = await stack.enter_async_context(call_next(call if cap is None else call.with_max_tokens(cap)))
             except BackendError as error:
                 ours = cap is not None and call.max_tokens is None
                 if not (ours and error.failure is Failure.OVERFLOW and backend.kind in _BOUND_BY_CONTEXT):
                     raise
-                reply = await held.enter_async_context(call_next(call))  # Less room is left than the cap allows.
+                reply = await stack.enter_async_context(call_next(call))  # Less room is left than the cap allows.
             yield reply
 
     def billable(self, model: str, task: str | None) -> int | None:
         """The most tokens to pay for in each answer. A task may join a try that began when the funds allowed more."""
         cap = self._caps.get(model)
-        return self._most if cap and task else cap
+        return self._max_tokens if cap and task else cap
 
     async def _cap(self, model: str) -> int | None:
         """A fallback has a price of its own, so the reservation may have to grow."""
-        async with self._asking:
+        async with self._lock:
             if model not in self._caps:
-                need = self._need(model)
-                tokens = await self._granted(need) if need.cost(need.most) else None
-                self._caps[model] = tokens if need.each_token else None
+                request = self._funds_request(model)
+                tokens = await self._reserve_tokens(request) if request.cost(request.max_tokens) else None
+                self._caps[model] = tokens if request.per_token else None
         return self._caps[model]
 
-    async def _granted(self, need: Need) -> int:
+    async def _reserve_tokens(self, request: FundsRequest) -> int:
         self.may_hold_funds = True
-        grant = await self._clerk.reserve(need)
+        grant = await self._service.reserve(request)
         if grant.tokens is None:
-            refusal = self._refusal(need, grant.tightest)
-            self.may_hold_funds = need.in_parts or refusal.status != 429
+            refusal = self._refusal(request, grant.tightest)
+            self.may_hold_funds = request.has_other_ballots or refusal.status != 429
             raise refusal
         return grant.tokens
 
-    def _need(self, model: str) -> Need:
-        call, rate = self._call, self._tariff.rate(*self._call.gateway.pool.names(model))
+    def _funds_request(self, model: str) -> FundsRequest:
+        call, rate = self._call, self._pricing.rate(*self._call.gateway.pool.names(model))
         if not model:
             raise GatewayError(400, "Name a `model`, so that the call has a price.", code="no_price", param="model")
         if rate is None:
@@ -84,22 +83,22 @@ class Cover:
             raise GatewayError(403, message, code="no_price", param="model")
         estimate, stated = call.estimate(1), call.max_tokens
         answers = estimate.completion_tokens // (stated or 1)
-        return Need(
+        return FundsRequest(
             id=call.id,
             caller=storable(call.caller.name),
-            terms=self._tariff.terms(call.caller.name),
+            policy=self._pricing.policy(call.caller.name),
             month=month_of(call.record.started),
             prompt=estimate.prompt_tokens * _BYTES_PER_TOKEN * max(rate.input, rate.cached_input),
-            each_token=answers * rate.output,
-            fewest=self._most if stated else 1,
-            most=self._most,
-            patient=call.claim.background,
-            in_parts=call.claim.copies > 1 and bool(self._caps),
+            per_token=answers * rate.output,
+            min_tokens=self._max_tokens if stated else 1,
+            max_tokens=self._max_tokens,
+            can_wait=call.claim.background,
+            has_other_ballots=call.claim.copies > 1 and bool(self._caps),
         )
 
-    def _refusal(self, need: Need, limit: Limit) -> GatewayError:
-        show = self._tariff.show
-        if need.patient and need.tokens_for(limit.funds) is not None:
+    def _refusal(self, request: FundsRequest, limit: Limit) -> GatewayError:
+        show = self._pricing.show
+        if request.can_wait and request.tokens_for(limit.funds) is not None:
             message = f"Running calls have reserved {show(limit.reserved)} of the {limit.name}."
             code = "fallback_funds_reserved" if self._caps else "funds_reserved"
             return GatewayError(429, message, code=code, retry_after=1)
@@ -110,5 +109,6 @@ class Cover:
             remedy = "Wait for next month"
         if limit.reserved:
             funds += f", of which running calls have reserved {show(limit.reserved)}"
-        message = f"This call may cost {show(need.cost(need.fewest))}, and {funds}. {remedy}, or ask for fewer tokens."
+        cost = show(request.cost(request.min_tokens))
+        message = f"This call may cost {cost}, and {funds}. {remedy}, or ask for fewer tokens."
         return GatewayError(402, message, code=code)

@@ -16,8 +16,8 @@ logger = logging.getLogger("llmgate.ledger")
 _BATCH = 500
 
 
-class Books:
-    """Every method blocks. One thread may `keep` while another runs `post`."""
+class Store:
+    """Every method blocks. One thread may `append` while another runs `post`."""
 
     def __init__(self, database: Database, spool: Spool) -> None:
         self.database = database
@@ -26,7 +26,7 @@ class Books:
         self.in_memory: list[Entry] = []
         """What the spool could not take, as on a full disk."""
 
-    def keep(self, entries: Sequence[Entry]) -> None:
+    def append(self, entries: Sequence[Entry]) -> None:
         try:
             self.spool.append(entries)
         except (UnavailableError, ConfigError) as error:
@@ -35,7 +35,7 @@ class Books:
             self.in_memory.extend(entries)
 
     def post(self) -> None:
-        """Posts what has been kept so far, by any worker of this machine, living or dead."""
+        """Posts what any worker of this machine has appended so far, even one that has died."""
         while entries := self.in_memory[:_BATCH]:
             self._post(entries)
             del self.in_memory[: len(entries)]
@@ -49,9 +49,9 @@ class Books:
             if len(numbered) < _BATCH:
                 break
 
-    def close(self, unkept: Sequence[Entry] = ()) -> None:
+    def close(self, unspooled: Sequence[Entry] = ()) -> None:
         try:
-            if left := [*self.in_memory, *unkept]:
+            if left := [*self.in_memory, *unspooled]:
                 self.spool.append(left)
         except (UnavailableError, ConfigError) as error:
             logger.error("%d entries are lost, because %s", len(left), error)
