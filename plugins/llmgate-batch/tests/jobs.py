@@ -8,7 +8,7 @@ from llmgate.testing import SimulatedServer, chat_body, rig
 from tests.support import openai_client
 
 CHAT = "/v1/chat/completions"
-ENDINGS = ("completed", "failed", "expired", "cancelled")
+FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 
 
 def request(custom_id, text=None, **fields):
@@ -52,7 +52,7 @@ async def reaches(sdk, batch, condition, timeout=30):
 
 
 async def ended(sdk, batch, timeout=30):
-    return await reaches(sdk, batch, lambda batch: batch.status in ENDINGS, timeout)
+    return await reaches(sdk, batch, lambda batch: batch.status in FINAL_STATUSES, timeout)
 
 
 async def run(sdk, content, **options):

@@ -101,13 +101,13 @@ class Scripted:
         return JSONResponse({}, 404 if self.files.pop(request.path_params["id"], None) is None else 200)
 
     async def create(self, request):
-        order = await request.json()
-        lines = [json.loads(line) for line in self.files[order["input_file_id"]].splitlines()]
-        assert {(line["method"], line["url"]) for line in lines} == {("POST", order["endpoint"])}
+        body = await request.json()
+        lines = [json.loads(line) for line in self.files[body["input_file_id"]].splitlines()]
+        assert {(line["method"], line["url"]) for line in lines} == {("POST", body["endpoint"])}
         assert len({line["custom_id"] for line in lines}) == len(lines)
         assert len({line["body"]["model"] for line in lines}) == 1
         assert not any({"stream", "stream_options"} & line["body"].keys() for line in lines)
-        batch = self.add(**order)
+        batch = self.add(**body)
         self.lines[batch["id"]] = lines
         return self._show(batch)
 
@@ -200,6 +200,6 @@ async def gathered(test, count):
     await jobs_are(test, lambda jobs: sum(job["calls"] for job in jobs) == count)
 
 
-async def tidied(test, provider):
+async def cleaned_up(test, provider):
     await jobs_are(test, lambda jobs: not jobs)
     assert provider.files == {}

@@ -154,7 +154,7 @@ async def test_a_huge_upload_is_refused_before_it_is_sent_and_a_broken_one_is_re
             await until(lambda: not stored(tmp_path))
 
 
-async def test_a_bad_order_names_the_field(tmp_path):
+async def test_a_bad_request_to_create_a_batch_names_the_field(tmp_path):
     cases = [
         ({"endpoint": "/v1/videos"}, 400, "`endpoint` must be one of"),
         ({"completion_window": "soon"}, 400, "`completion_window`"),

@@ -68,7 +68,7 @@ async def test_a_job_goes_on_from_a_stop_just_before_any_change_of_status(dying_
     assert len(server.requests) == 10
 
 
-async def test_a_job_whose_worksheet_was_removed_starts_over(tmp_path):
+async def test_a_job_whose_job_store_was_removed_starts_over(tmp_path):
     async with batching(tmp_path, SimulatedServer(answer=Answer(after=0, hold=asyncio.Event()))) as (_, sdk):
         batch = await reaches(sdk, await start(sdk, numbered(3)), lambda batch: batch.in_progress_at)
     shutil.rmtree(tmp_path / "llmgate-batches/jobs")

@@ -14,13 +14,13 @@ from .scripted import (
     USAGE,
     Scripted,
     ask,
+    cleaned_up,
     completion,
     deferred,
     deferring,
     gathered,
     response,
     said,
-    tidied,
 )
 
 
@@ -32,7 +32,7 @@ async def test_each_caller_gets_its_own_answer_from_one_job_for_each_model(tmp_p
         assert [(said(r), r.json()["model"]) for r in replies] == [(text, f"batch/{model}") for text, model in asked]
         assert sorted(lines[0]["body"]["model"] for lines in provider.lines.values()) == ["sim", "theirs"]
         assert (provider.asked["poll"], len(test.servers[0].requests)) == (8, 0)
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert {(r.backend, r.usage.prompt_tokens, r.usage.estimated) for r in test.records} == {("deferred", 5, False)}
     assert not list(tmp_path.glob("llmgate-deferred/job-*"))
 
@@ -164,7 +164,7 @@ async def test_no_job_is_made_if_all_leave_during_the_upload(tmp_path):
         await hang_up(call)
         await gathered(test, 0)
         provider.gates["upload"].set()
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert provider.batches == []
 
 
@@ -180,7 +180,7 @@ async def test_a_job_is_cancelled_once_its_last_caller_has_left(tmp_path):
         await until(lambda: provider.asked["poll"] > polls + 1)
         assert provider.asked["cancel"] == 0
         await hang_up(second)
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert (provider.batches[0]["status"], provider.asked["cancel"]) == ("cancelled", 2)
 
 
@@ -205,7 +205,7 @@ async def test_a_deadline_sends_a_call_to_an_ordinary_model_that_its_caller_may_
         )
         assert [said(reply) for reply in replies] == [DEFAULT_ANSWER, (504, "batch_deadline"), (504, "batch_deadline")]
         assert (replies[0].json()["model"], replies[0].headers["x-llmgate-backend"]) == ("sim", "a")
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert {batch["status"] for batch in provider.batches} <= {"cancelled"}
         await test.idle()
 

@@ -10,12 +10,12 @@ from llmgate.testing import chat_body, loopback_client, rig, serve, until
 from tests.support import LLMGATE, hang_up, serving, text_of
 
 from .jobs import answers, auth, batching, echoes, ended, numbered, start
-from .scripted import KEY, RULE, Scripted, ask, deferred, deferring, gathered, jobs_are, response, said, tidied
+from .scripted import KEY, RULE, Scripted, ask, cleaned_up, deferred, deferring, gathered, jobs_are, response, said
 
 KEYED = {"idempotency-key": "order-1"}
 
 
-async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_kept_answer(tmp_path):
+async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_stored_answer(tmp_path):
     async with deferring(tmp_path, provider := Scripted()) as test:
         provider.held = True
         first = ask(test, headers=KEYED)
@@ -26,7 +26,7 @@ async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_kep
         await until(lambda: test.gateway.pool.get("deferred").in_flight == 2)
         provider.held = False
         assert list(map(said, await asyncio.gather(*retries))) == ["Hello"] * 2
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert text_of((await ask(test, headers=KEYED, stream=True)).content) == "Hello"
         assert (provider.jobs, provider.asked["cancel"]) == ([["Hello"]], 0)
     assert b"order-1" not in b"".join(path.read_bytes() for path in tmp_path.glob("llmgate-deferred/*"))
@@ -45,16 +45,16 @@ async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_a
         assert provider.jobs == [["Hello"] * 3]
 
 
-async def test_a_kept_call_whose_caller_left_outlives_a_job_that_another_line_spoilt(tmp_path):
+async def test_an_idempotent_call_whose_caller_left_outlives_a_job_that_another_line_made_fail(tmp_path):
     async with deferring(tmp_path, provider := Scripted(), window=2, max_calls=2) as test:
         provider.errors = lambda lines: [{"line": 2, "message": "No."}] if len(lines) == 2 else []
         provider.held = True
         kept = ask(test, headers=KEYED)
         await gathered(test, 1)
         await hang_up(kept)
-        spoiler = ask(test, "bad")
+        invalid = ask(test, "bad")
         provider.held = False
-        assert said(await spoiler) == (400, "invalid_request")
+        assert said(await invalid) == (400, "invalid_request")
         await until(lambda: len(provider.jobs) == 2)
         assert (said(await ask(test, headers=KEYED)), provider.jobs) == ("Hello", [["Hello", "bad"], ["Hello"]])
 
@@ -93,7 +93,7 @@ async def test_a_jobs_deferred_line_outlasts_an_outage_but_not_a_refusal(tmp_pat
     assert (batch.request_counts.completed, batch.request_counts.failed) == (answered, 1 - answered)
 
 
-async def test_a_kept_answer_expires(tmp_path):
+async def test_a_stored_answer_expires(tmp_path):
     async with deferring(tmp_path, provider := Scripted(), keep=0.05) as test, asyncio.timeout(10):
         while len(provider.jobs) < 2:
             assert said(await ask(test, headers=KEYED)) == "Hello"
@@ -128,7 +128,7 @@ async def test_a_retry_after_a_restart_at_any_step_pays_once(step, tmp_path):
             await jobs_are(after, lambda jobs: not jobs)
 
 
-async def test_after_kill_9_a_kept_call_is_joined_and_an_abandoned_job_is_cancelled(tmp_path):
+async def test_after_kill_9_an_idempotent_call_is_joined_and_an_abandoned_job_is_cancelled(tmp_path):
     async def post(client, model, headers):
         with contextlib.suppress(httpx.TransportError):
             return await client.post("/v1/chat/completions", json=chat_body(model=model), headers=headers)

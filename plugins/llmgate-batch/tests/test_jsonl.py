@@ -3,9 +3,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from llmgate_batch.batches.jsonl import Line, read_lines
+from llmgate_batch.batches.jsonl import InputLine, read_lines
 from llmgate_batch.batches.objects import Problem
-from llmgate_batch.batches.ordering import rank
+from llmgate_batch.batches.ordering import sort_key
 
 from .jobs import CHAT, jsonl, request
 
@@ -63,7 +63,7 @@ def test_a_bad_line_is_named_by_the_number_that_an_editor_shows(line, code, word
 @given(st.binary(max_size=60), st.sampled_from([b"", b"\xff\xfe", b"\xef\xbb\xbf", b'{"custom_id":"a","body":']))
 def test_no_bytes_crash_the_reader(tmp_path_factory, noise, start):
     for item in read(tmp_path_factory.getbasetemp(), start + noise):
-        assert isinstance(item, Line) or (isinstance(item, Problem) and item.message.encode())
+        assert isinstance(item, InputLine) or (isinstance(item, Problem) and item.message.encode())
 
 
 @given(st.permutations([(model, topic, n) for model in "ab" for topic in range(3) for n in range(3)]))
@@ -73,7 +73,7 @@ def test_lines_with_a_model_and_a_long_prefix_in_common_sort_together(cases):
         asked = {"role": "user", "content": f"Document {topic}. " * 400 + f"Question {number}?"}
         return {"seed": number, "messages": [system, asked], "model": model}
 
-    ordered = sorted(cases, key=lambda case: rank(body(*case)))
+    ordered = sorted(cases, key=lambda case: sort_key(body(*case)))
     assert all(len({case[:2] for case in ordered[start : start + 3]}) == 1 for start in range(0, 18, 3))
     assert len({model for model, _, _ in ordered[:9]}) == 1
 

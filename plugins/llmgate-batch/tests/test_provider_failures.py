@@ -9,7 +9,7 @@ import pytest
 from llmgate.testing import until
 from tests.support import HELLO, openai_client
 
-from .scripted import KEY, Scripted, ask, deferring, echo, jobs_are, response, said, tidied
+from .scripted import KEY, Scripted, ask, cleaned_up, deferring, echo, jobs_are, response, said
 
 TOGETHER = {"window": 60, "max_calls": 2}
 FALLING_BACK = {"use": "failover", "fallbacks": {"batch/big": ["sim"]}}
@@ -53,7 +53,7 @@ async def test_a_line_fails_only_its_caller_and_is_never_sent_again(status, resu
         good, bad = await asyncio.gather(ask(test, "good"), ask(test, "bad"))
         assert (said(good), said(bad), bad.headers["x-should-retry"]) == ("good", told, "false")
         assert words in bad.json()["error"]["message"]
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert (len(provider.jobs), test.gateway.pool.get("deferred").state) == (1, "ready")
         assert [len(record.attempts) for record in test.records] == [1, 1]
         assert not any("Too hot" in str(record.error) for record in test.records)
@@ -68,7 +68,7 @@ async def test_an_error_after_the_first_beat_is_raised_by_the_sdk(tmp_path):
                 await anext(aiter(chunks))
 
 
-async def test_a_line_that_sinks_the_whole_job_fails_alone_and_the_rest_go_again(tmp_path):
+async def test_a_line_that_fails_the_whole_job_fails_alone_and_the_rest_go_again(tmp_path):
     provider = Scripted()
     provider.errors = lambda lines: [
         {"code": "invalid_request", "message": "It says 'bad'.", "line": number}
@@ -81,7 +81,7 @@ async def test_a_line_that_sinks_the_whole_job_fails_alone_and_the_rest_go_again
         assert "It says 'bad'." in (await bad).text
         assert list(map(said, await asyncio.gather(good, fine, ask(test, "late")))) == ["good", "fine", "late"]
         assert list(map(sorted, provider.jobs)) == [["bad", "fine", "good"], ["fine", "good", "late"]]
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
 
 
 async def test_a_job_that_fails_as_a_whole_tells_everyone_why(tmp_path):
@@ -91,7 +91,7 @@ async def test_a_job_that_fails_as_a_whole_tells_everyone_why(tmp_path):
         for reply in await asyncio.gather(ask(test), ask(test)):
             assert said(reply) == (502, "batch_failed")
             assert "Too many tokens" in reply.text
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert len(provider.jobs) == 1
 
 
@@ -104,7 +104,7 @@ async def test_steps_that_fail_are_tried_again(tmp_path, caplog):
     provider.faults["delete"] += [500, ["reset"]]
     async with deferring(tmp_path, provider) as test:
         assert said(await ask(test)) == "Hello"
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert len(provider.jobs) == 1
         assert provider.asked["list"] == 0
         assert not (any(provider.faults.values()))
@@ -176,7 +176,7 @@ async def test_a_job_that_cannot_be_submitted_says_why_and_may_be_asked_for_agai
         assert "x-should-retry" not in reply.headers
         assert f"answered {status}: No {step}" in reply.text
         assert provider.asked[step] == tries
-        await tidied(test, provider)
+        await cleaned_up(test, provider)
         assert said(await ask(test, headers={"idempotency-key": "k"})) == "Hello"
 
 
@@ -185,4 +185,4 @@ async def test_a_job_that_the_provider_has_forgotten_is_given_up(step, tmp_path)
     async with deferring(tmp_path, provider := Scripted()) as test:
         provider.faults[step] += [404] * 4
         assert said(await ask(test)) == (502, "batch_lost")
-        await tidied(test, provider)
+        await cleaned_up(test, provider)

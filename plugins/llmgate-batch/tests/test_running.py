@@ -5,8 +5,8 @@ import time
 from types import SimpleNamespace
 
 import pytest
-from llmgate_batch.batches.ordering import rank
-from llmgate_batch.batches.rights import remaining
+from llmgate_batch.batches.ordering import sort_key
+from llmgate_batch.batches.permissions import remaining_permissions
 
 from llmgate import Caller, hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, until
@@ -134,7 +134,7 @@ async def test_a_model_whose_server_is_down_holds_up_no_other(tmp_path):
     servers = [(echo(models=[name]), {"models": [name]}) for name in ("one", "two")]
     lines = jsonl(request(number, model=("one", "two")[number % 2]) for number in range(200))
     async with batching(tmp_path, *servers) as (test, sdk):
-        first = min((0, 1), key=lambda index: rank({"model": servers[index][1]["models"][0]}))
+        first = min((0, 1), key=lambda index: sort_key({"model": servers[index][1]["models"][0]}))
         await test.sockets[first].kill()
         batch = await start(sdk, lines)
         await reaches(sdk, batch, lambda batch: batch.request_counts.completed == 100)
@@ -153,13 +153,13 @@ async def test_a_model_whose_server_is_down_holds_up_no_other(tmp_path):
         ([], None),
     ],
 )
-def test_a_job_may_lose_rights_and_never_gains_any(keys, left):
-    assert remaining(Caller("ada", models=["a*", "b"]), keys) == left
+def test_a_job_may_lose_permissions_and_never_gains_any(keys, left):
+    assert remaining_permissions(Caller("ada", models=["a*", "b"]), keys) == left
 
 
 @pytest.mark.parametrize(("then", "now"), [("qwen?", "qwen*"), ("qwen*", "qwen?")])
 def test_a_wider_glob_does_not_pass_for_a_name_that_a_narrower_one_fits(then, now):
-    assert remaining(Caller("ada", models=[then]), [Caller("ada", models=[now])]).models == ["qwen?"]
+    assert remaining_permissions(Caller("ada", models=[then]), [Caller("ada", models=[now])]).models == ["qwen?"]
 
 
 async def test_a_job_does_not_go_on_under_another_key_of_its_owners_name(tmp_path):

@@ -55,7 +55,7 @@ async def test_a_retry_that_joins_a_paid_job_is_not_charged_again(tmp_path):
         assert (len(provider.jobs), await spent(test)) == (2, 2 * once)
 
 
-async def test_a_kept_answer_that_has_expired_is_made_and_charged_again(tmp_path):
+async def test_a_stored_answer_that_has_expired_is_made_and_charged_again(tmp_path):
     async with deferring(tmp_path, provider := Scripted(), plugins=[LEDGER], keep=0.05) as test, asyncio.timeout(30):
         while len(provider.jobs) < 2:
             once = (await ask(test, headers=KEYED)).json()["usage"]["total_tokens"]

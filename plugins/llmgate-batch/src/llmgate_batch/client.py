@@ -40,30 +40,32 @@ class Client:
     def upload(self, source: Path) -> str:
         name = source.name.encode(errors="replace").decode()
         with source.open("rb") as file:
-            return str(self._ask("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})["id"])
+            return str(
+                self._request_json("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})["id"]
+            )
 
     def has_file(self, file_id: str) -> bool:
         try:
-            self._ask("GET", f"files/{quote(file_id, '')}")
+            self._request_json("GET", f"files/{quote(file_id, '')}")
         except _MissingError:
             return False
         return True
 
     def create(self, file_id: str, endpoint: str, window: str, metadata: Mapping[str, str]) -> dict[str, Any]:
-        order = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": window, "metadata": metadata}
-        return self._ask("POST", "batches", json=order)
+        body = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": window, "metadata": metadata}
+        return self._request_json("POST", "batches", json=body)
 
     def batch(self, batch_id: str) -> dict[str, Any]:
-        return self._ask("GET", f"batches/{quote(batch_id, '')}")
+        return self._request_json("GET", f"batches/{quote(batch_id, '')}")
 
     def cancel(self, batch_id: str) -> dict[str, Any]:
-        return self._ask("POST", f"batches/{quote(batch_id, '')}/cancel")
+        return self._request_json("POST", f"batches/{quote(batch_id, '')}/cancel")
 
     def batches(self) -> Iterator[dict[str, Any]]:
         """The newest first."""
         query = {"limit": "100"}
         while True:
-            page = self._ask("GET", "batches", params=query)
+            page = self._request_json("GET", "batches", params=query)
             yield from page["data"]
             if not page.get("has_more"):
                 return
@@ -85,7 +87,7 @@ class Client:
             for leftover in parts.values():
                 leftover.unlink(missing_ok=True)
 
-    def _ask(self, method: str, path: str, **options: Any) -> dict[str, Any]:
+    def _request_json(self, method: str, path: str, **options: Any) -> dict[str, Any]:
         with self._request(method, path, **options) as reply:
             found = _json(reply)
         if "object" not in found:
@@ -97,7 +99,7 @@ class Client:
         try:
             with self._http.stream(method, path, **options) as reply:
                 if not reply.is_success:
-                    raise _refusal(reply)
+                    raise _error_from(reply)
                 yield reply
         except httpx.HTTPError as error:
             raise UnavailableError(f"no gateway answers at {self._http.base_url} ({error}). See --url.") from None
@@ -112,9 +114,9 @@ def _json(reply: httpx.Response) -> dict[str, Any]:
     return found if isinstance(found, dict) else {}
 
 
-def _refusal(reply: httpx.Response) -> ConfigError:
-    status, said = reply.status_code, _json(reply).get("error")
-    error = said if isinstance(said, dict) else {}
+def _error_from(reply: httpx.Response) -> ConfigError:
+    status, reported = reply.status_code, _json(reply).get("error")
+    error = reported if isinstance(reported, dict) else {}
     if status == 401:
         return ConfigError(f"the gateway answered 401. Put your key in {KEY_VARIABLE}.")
     if error.get("code") == "route_not_found":

@@ -15,10 +15,10 @@ from tqdm import tqdm
 
 from llmgate import ConfigError, Limits, printable
 from llmgate_batch.batches.jsonl import BadLineError, endpoint_of, numbered_lines, parse
-from llmgate_batch.batches.objects import ENDINGS, ENDPOINTS
+from llmgate_batch.batches.objects import ENDPOINTS, FINAL_STATUSES
 from llmgate_batch.client import KEY_VARIABLE, Client, UnavailableError
 
-Batch = dict[str, Any]
+BatchJson = dict[str, Any]
 
 # In a job's metadata. It lets the same command find the job again, from any machine, with no file of its own.
 _DIGEST = "llmgate_input_sha256"
@@ -59,28 +59,28 @@ def _run(client: Client, options: Namespace) -> int:
         if not file.seekable():
             raise ConfigError(f"{source} must be a file, not a pipe.")
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    output = _free(options.output or source.with_suffix(".results.jsonl"))
-    job = None if options.new else _earlier(client, digest)
+    output = _check_output_path(options.output or source.with_suffix(".results.jsonl"))
+    job = None if options.new else _earlier_job(client, digest)
     if job is None:
         job = client.create(client.upload(source), _endpoint(source), options.within, {_DIGEST: digest})
-        _say(f"Started {job['id']}.")
+        _log(f"Started {job['id']}.")
     else:
-        _say(f"Attached to {job['id']}, which was made from this file. Use --new to start another.")
+        _log(f"Attached to {job['id']}, which was made from this file. Use --new to start another.")
     return _collect(client, job, output)
 
 
 def _attach(client: Client, options: Namespace) -> int:
     job = client.batch(options.id)
-    return _collect(client, job, _free(options.output or Path(Path(f"{options.id}.results.jsonl").name)))
+    return _collect(client, job, _check_output_path(options.output or Path(Path(f"{options.id}.results.jsonl").name)))
 
 
 def _cancel(client: Client, options: Namespace) -> int:
     job = client.cancel(options.id)
-    _say(f"{job['id']} is {job['status']}. `llmgate batch attach {job['id']}` writes what has finished.")
+    _log(f"{job['id']} is {job['status']}. `llmgate batch attach {job['id']}` writes what has finished.")
     return 0
 
 
-def _free(output: Path) -> Path:
+def _check_output_path(output: Path) -> Path:
     """Checked first, so that a night's work does not end with nowhere to go."""
     for path in (output, _errors_beside(output)):
         if path.exists():
@@ -94,7 +94,7 @@ def _errors_beside(output: Path) -> Path:
     return output.parent / f"{output.stem.removesuffix('.results')}.errors.jsonl"
 
 
-def _earlier(client: Client, digest: str) -> Batch | None:
+def _earlier_job(client: Client, digest: str) -> BatchJson | None:
     latest = next((job for job in client.batches() if (job.get("metadata") or {}).get(_DIGEST) == digest), None)
     if latest is None or latest["status"] in ("failed", "cancelling", "cancelled"):
         return None
@@ -114,11 +114,11 @@ def _endpoint(source: Path) -> str:
     return ENDPOINTS[0]
 
 
-def _collect(client: Client, job: Batch, output: Path) -> int:
+def _collect(client: Client, job: BatchJson, output: Path) -> int:
     try:
         job = _follow(client, job)
         for problem in (job.get("errors") or {}).get("data") or ():
-            _say(problem["message"])
+            _log(problem["message"])
         counts = job["request_counts"]
         files = [
             (job.get("output_file_id"), output, f"{counts['completed']} answered"),
@@ -126,26 +126,26 @@ def _collect(client: Client, job: Batch, output: Path) -> int:
         ]
         client.download({path: file_id for file_id, path, _ in files if file_id})
     except KeyboardInterrupt:
-        _say(f"The job goes on. Run the same command to attach again, or stop it: llmgate batch cancel {job['id']}")
+        _log(f"The job goes on. Run the same command to attach again, or stop it: llmgate batch cancel {job['id']}")
         raise
-    _say(f"{job['id']}: {job['status']}.")
+    _log(f"{job['id']}: {job['status']}.")
     for file_id, path, summary in files:
         if file_id:
-            _say(f"{summary}: {path}")
+            _log(f"{summary}: {path}")
     return 0 if job["status"] == "completed" and not counts["failed"] else 1
 
 
-def _follow(client: Client, job: Batch) -> Batch:
+def _follow(client: Client, job: BatchJson) -> BatchJson:
     pause, state, told = _FIRST_POLL, job["status"], None
     with tqdm(unit="line", initial=_done(job), disable=None, dynamic_ncols=True) as bar:
         while True:
             bar.total = job["request_counts"]["total"] or None
             bar.update(_done(job) - bar.n)
             bar.set_postfix_str(printable(f"{state}, {job['request_counts']['failed']} failed"))
-            if job["status"] in ENDINGS:
+            if job["status"] in FINAL_STATUSES:
                 return job
             if bar.disable and state != told:  # There is no terminal, so a log gets each change.
-                _say(f"{job['id']}: {(told := state)}.")
+                _log(f"{job['id']}: {(told := state)}.")
             time.sleep(pause)
             pause = min(2 * pause, _LONGEST_POLL)
             try:
@@ -155,9 +155,9 @@ def _follow(client: Client, job: Batch) -> Batch:
                 state = "waiting for the gateway"
 
 
-def _done(job: Batch) -> int:
+def _done(job: BatchJson) -> int:
     return int(job["request_counts"]["completed"] + job["request_counts"]["failed"])
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(printable(text), file=sys.stderr)

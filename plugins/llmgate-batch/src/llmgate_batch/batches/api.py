@@ -14,8 +14,8 @@ from starlette.routing import Route
 
 from llmgate import Count, GatewayError, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
-from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, Options, Terms, new_id, now
-from llmgate_batch.batches.rights import plain
+from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, new_id, now
+from llmgate_batch.batches.permissions import normalized
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload
 
@@ -30,7 +30,7 @@ class Expiry(Struct):
     anchor: Literal["created_at"] = "created_at"
 
 
-class Order(Struct):
+class CreateBatch(Struct):
     input_file_id: str
     endpoint: str
     completion_window: str = "24h"
@@ -63,12 +63,12 @@ class Api:
         return _json(await Upload(request, self._store, self._options).save())
 
     async def _list_files(self, request: Request) -> Response:
-        query, limit = request.query_params, _limit(request, usual=10_000, most=10_000)
+        query, limit = request.query_params, _limit(request, default=10_000, most=10_000)
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
             raise _invalid("`order` must be `asc` or `desc`.", "order")
         purpose, after = query.get("purpose") or None, query.get("after") or None
         return _page(
-            await self._store.files(request.user.name, purpose, after, limit + 1, rising=order == "asc"), limit
+            await self._store.files(request.user.name, purpose, after, limit + 1, ascending=order == "asc"), limit
         )
 
     async def _show_file(self, request: Request) -> Response:
@@ -82,40 +82,40 @@ class Api:
     async def _content(self, request: Request) -> Response:
         file = await self._file(request, request.path_params["id"])
         headers = {"x-content-type-options": "nosniff", "cache-control": "private, no-store"}
-        path, name = self._store.content(file.id), f"{file.id}.jsonl"
+        path, name = self._store.file_path(file.id), f"{file.id}.jsonl"
         return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=name)
 
     async def _create(self, request: Request) -> Response:
         try:
-            order = msgspec.convert(await read_json(request), Order)
+            body = msgspec.convert(await read_json(request), CreateBatch)
         except msgspec.ValidationError as error:
             raise _invalid(f"The batch is not valid: {error}.") from None
-        if (endpoint := endpoint_of(order.endpoint)) not in ENDPOINTS:
+        if (endpoint := endpoint_of(body.endpoint)) not in ENDPOINTS:
             raise _invalid(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
-        if not (window := re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", order.completion_window)):
+        if not (window := re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", body.completion_window)):
             raise _invalid("`completion_window` must be a time such as `24h`, `90m` or `7d`.", "completion_window")
-        file = await self._file(request, order.input_file_id)
+        file = await self._file(request, body.input_file_id)
         if file.purpose != "batch":
             raise _invalid("That file is a batch's output, not an upload.", "input_file_id")
-        self._store.require_room(file.bytes)
+        self._store.require_space(file.bytes)
         created_at = now()
         batch = Batch(
             id=new_id("batch_"),
             endpoint=endpoint,
             input_file_id=file.id,
-            completion_window=order.completion_window,
-            metadata=order.metadata,
+            completion_window=body.completion_window,
+            metadata=body.metadata,
             created_at=created_at,
             expires_at=created_at + int(window[1]) * _SECONDS[window[2]],
         )
-        keep = min(order.output_expires_after.seconds, self._options.keep) if order.output_expires_after else None
+        keep = min(body.output_expires_after.seconds, self._options.keep) if body.output_expires_after else None
         revocable = bool(await request.app.callers(request.user.name))
-        await self._store.add_batch(batch, Terms(plain(request.user), revocable, keep or self._options.keep))
+        await self._store.add_batch(batch, JobSettings(normalized(request.user), revocable, keep or self._options.keep))
         self._changed()
         return _json(batch)
 
     async def _list_batches(self, request: Request) -> Response:
-        after, limit = request.query_params.get("after") or None, _limit(request, usual=20, most=100)
+        after, limit = request.query_params.get("after") or None, _limit(request, default=20, most=100)
         return _page(await self._store.batches(request.user.name, after, limit + 1), limit)
 
     async def _show_batch(self, request: Request) -> Response:
@@ -124,7 +124,7 @@ class Api:
     async def _cancel(self, request: Request) -> Response:
         def cancel(batch: Batch) -> None:
             if batch.status in ("validating", "in_progress"):
-                batch.become("cancelling")
+                batch.set_status("cancelling")
             elif batch.status not in ("cancelling", "cancelled"):
                 message = f"The batch cannot be cancelled: its status is {batch.status}."
                 raise GatewayError(409, message, code="batch_not_cancellable", headers={"x-should-retry": "false"})
@@ -145,8 +145,8 @@ class Api:
         return batch
 
 
-def _limit(request: Request, *, usual: int, most: int) -> int:
-    asked = request.query_params.get("limit", str(usual))
+def _limit(request: Request, *, default: int, most: int) -> int:
+    asked = request.query_params.get("limit", str(default))
     if not re.fullmatch(r"[0-9]{1,9}", asked) or not 1 <= int(asked) <= most:
         raise _invalid(f"`limit` must be a whole number from 1 to {most}.", "limit")
     return int(asked)

@@ -12,7 +12,7 @@ import msgspec
 
 from llmgate.protocol import loads
 from llmgate_batch.batches.objects import Problem
-from llmgate_batch.batches.ordering import rank
+from llmgate_batch.batches.ordering import sort_key
 
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
 _PADDING = " \t\n\f\v\xa0\ufeff\u200b\x1a\0"
@@ -22,17 +22,16 @@ _SURELY_UTF8 = re.compile("[\xa0-\xff\u2000-\u20ff\U00010000-\U0010ffff]|[\x80-\
 _LONGEST_ID = 512
 
 
-class Line(NamedTuple):
+class InputLine(NamedTuple):
     number: int
     custom_id: str
-    rank: bytes
+    sort_key: bytes
     """Its place in the order of running. No two are equal, even for one prompt."""
     body: bytes
 
     @property
-    def model(self) -> bytes:
-        """Its model's checksum."""
-        return self.rank[:4]
+    def model_checksum(self) -> bytes:
+        return self.sort_key[:4]
 
 
 class BadLineError(Exception):
@@ -56,7 +55,7 @@ def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | None]
                 yield number, line
 
 
-def read_lines(path: Path, endpoint: str, longest: int) -> Generator[Line | Problem]:
+def read_lines(path: Path, endpoint: str, longest: int) -> Generator[InputLine | Problem]:
     for number, text in numbered_lines(path, longest):
         try:
             if text is None:
@@ -111,7 +110,7 @@ def _as_utf8(text: str) -> bytes:
     raise BadLineError("invalid_json_line", "mixes UTF-8 with another encoding. Save the file as UTF-8.")
 
 
-def _checked(number: int, request: dict[str, Any], endpoint: str) -> Line:
+def _checked(number: int, request: dict[str, Any], endpoint: str) -> InputLine:
     custom_id, url, body = request.get("custom_id"), request.get("url"), request.get("body")
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _LONGEST_ID:
         message = f"needs a `custom_id`: a string of 1 to {_LONGEST_ID} characters, in quotes."
@@ -126,6 +125,6 @@ def _checked(number: int, request: dict[str, Any], endpoint: str) -> Line:
         raise BadLineError("invalid_body", "needs a `model` in its `body`, as a string.", "body.model")
     whole = {name: value for name, value in body.items() if name not in ("stream", "stream_options")}
     try:
-        return Line(number, custom_id, rank(whole) + number.to_bytes(8), msgspec.json.encode(whole))
+        return InputLine(number, custom_id, sort_key(whole) + number.to_bytes(8), msgspec.json.encode(whole))
     except (RecursionError, OverflowError, ValueError):
         raise BadLineError("invalid_body", "has a `body` too deep or too odd to send.", "body") from None

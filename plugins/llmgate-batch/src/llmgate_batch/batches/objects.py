@@ -10,9 +10,9 @@ from msgspec import Struct, field
 
 from llmgate import Caller
 
-Ending = Literal["completed", "failed", "expired", "cancelled"]
-Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | Ending
-ENDINGS = ("completed", "failed", "expired", "cancelled")
+FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
+Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | FinalStatus
+FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 
 ENDPOINTS = (
     "/v1/chat/completions",
@@ -106,12 +106,12 @@ class Batch(Struct, kw_only=True):
     expired_at: int | None = None
     cancelled_at: int | None = None
 
-    def become(self, status: Status) -> None:
+    def set_status(self, status: Status) -> None:
         self.status = status
         setattr(self, f"{status}_at", now())
 
 
-class Terms(Struct):
+class JobSettings(Struct):
     """What running a batch takes, beyond what its owner is shown."""
 
     owner: Caller

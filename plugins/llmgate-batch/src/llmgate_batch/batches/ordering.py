@@ -12,7 +12,7 @@ _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "prompt", "inpu
 _SMALLEST_BLOCK = 32
 
 
-def rank(body: dict[str, Any]) -> bytes:
+def sort_key(body: dict[str, Any]) -> bytes:
     """A checksum of the model, then of each block of the prompt. Blocks grow, so a megabyte takes about 80."""
     prompt = memoryview(msgspec.json.encode([body[name] for name in _PROMPT_FIELDS if name in body], order="sorted"))
     sums, start = [crc32(body["model"].encode())], 0

@@ -19,8 +19,8 @@ from llmgate_batch.storage import StoreError, try_lock
 
 logger = logging.getLogger("llmgate.batch")
 
-_LOOK_SECONDS = 0.5  # For the lock, and for jobs that other workers took in.
-_SWEEP_SECONDS = 60
+_POLL_SECONDS = 0.5  # For the lock, and for jobs that other workers took in.
+_CLEAN_UP_SECONDS = 60
 _RESTART_SECONDS = 5
 
 
@@ -30,10 +30,10 @@ class Runner:
         self._store = store
         self._options = options
         self._jobs: dict[str, Job] = {}
-        self._news = asyncio.Event()
+        self._wakeup = asyncio.Event()
 
     def wake(self) -> None:
-        self._news.set()
+        self._wakeup.set()
 
     async def run(self) -> None:
         await self._gateway.start()  # Until then, an authenticator may know nobody.
@@ -41,44 +41,44 @@ class Runner:
             try:
                 with try_lock(self._store.folder / "runner.lock") as held:
                     if held:
-                        await self._lead()
+                        await self._run_as_leader()
             except Exception:
                 logger.exception("Batches cannot be started for now.")
                 await asyncio.sleep(_RESTART_SECONDS)
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def report(self, most: int) -> list[dict[str, Any]]:
         listed = [*await self._store.unfinished(), *await self._store.last_finished(most)][:most]
         return [
             {
                 "id": batch.id,
-                "caller": terms.owner.name,
+                "caller": settings.owner.name,
                 "status": batch.status,
                 "lines": batch.request_counts.total,
                 "completed": batch.request_counts.completed,
                 "failed": batch.request_counts.failed,
-                "note": self._jobs[batch.id].feeder.note if batch.id in self._jobs else "",
+                "note": self._jobs[batch.id].executor.note if batch.id in self._jobs else "",
             }
-            for batch, terms in listed
+            for batch, settings in listed
         ]
 
-    async def _lead(self) -> None:
+    async def _run_as_leader(self) -> None:
         async with fan_out() as tasks:
-            tasks.start_soon(self._sweep)
+            tasks.start_soon(self._clean_up)
             while True:
-                self._news.clear()
+                self._wakeup.clear()
                 await self._start_jobs(tasks)
-                with anyio.move_on_after(_LOOK_SECONDS):
-                    await self._news.wait()
+                with anyio.move_on_after(_POLL_SECONDS):
+                    await self._wakeup.wait()
 
     async def _start_jobs(self, tasks: TaskGroup) -> None:
-        running, places = set(self._jobs), Counter[tuple[str, bool]]()  # One may end while the list is being read.
-        for batch, terms in await self._store.unfinished():
-            # One that has only to be wound up does not wait behind those that run.
-            line = terms.owner.name, batch.status == "cancelling" or batch.expires_at <= time.time()
-            places[line] += 1
-            if batch.id not in running and places[line] <= self._options.jobs_at_once:
-                self._jobs[batch.id] = Job(self._gateway, self._store, self._options, batch, terms)
+        running, positions = set(self._jobs), Counter[tuple[str, bool]]()  # One may end while the list is being read.
+        for batch, settings in await self._store.unfinished():
+            # One that was cancelled or has expired does not wait behind those that run.
+            queue = settings.owner.name, batch.status == "cancelling" or batch.expires_at <= time.time()
+            positions[queue] += 1
+            if batch.id not in running and positions[queue] <= self._options.jobs_at_once:
+                self._jobs[batch.id] = Job(self._gateway, self._store, self._options, batch, settings)
                 tasks.start_soon(self._run_job, batch.id)
 
     async def _run_job(self, batch_id: str) -> None:
@@ -87,17 +87,17 @@ class Runner:
             await job.run()
         except Exception as error:
             known = isinstance(error, StoreError)
-            job.feeder.note = str(error) if known else "It failed. The log has the cause."
+            job.executor.note = str(error) if known else "It failed. The log has the cause."
             logger.error("Batch %s will be tried again: %s", batch_id, error, exc_info=not known)
             await asyncio.sleep(_RESTART_SECONDS)
         finally:
             del self._jobs[batch_id]
             self.wake()
 
-    async def _sweep(self) -> None:
+    async def _clean_up(self) -> None:
         while True:
             try:
-                await self._store.sweep()
+                await self._store.clean_up()
             except StoreError as error:
                 logger.error("Old files could not be removed: %s", error)
-            await asyncio.sleep(min(_SWEEP_SECONDS, self._options.keep))
+            await asyncio.sleep(min(_CLEAN_UP_SECONDS, self._options.keep))

@@ -1,4 +1,4 @@
-"""The folder that workers share: an index in SQLite, each file's bytes, and a worksheet for each running job."""
+"""The folder that workers share: an index in SQLite, each file's bytes, and a job store for each running job."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Self
 
 from msgspec.json import decode, encode
 
-from llmgate_batch.batches.objects import ENDINGS, Batch, File, Options, Terms, now
+from llmgate_batch.batches.objects import FINAL_STATUSES, Batch, File, JobSettings, Options, now
 from llmgate_batch.storage import Database, StoreError, make_folder, store_errors
 
 _SCHEMA = (
@@ -41,14 +41,14 @@ class Store:
         async with self._index.opened():
             yield self
 
-    def content(self, file_id: str) -> Path:
+    def file_path(self, file_id: str) -> Path:
         """Only for an id that was made here, never for one that a request gave."""
         return self.folder / "files" / file_id
 
-    def worksheet(self, batch_id: str) -> Path:
+    def job_store_path(self, batch_id: str) -> Path:
         return self.folder / "jobs" / f"{batch_id}.sqlite3"
 
-    def require_room(self, size: int) -> None:
+    def require_space(self, size: int) -> None:
         """New work may not use the last of the disk, which running jobs need for their results."""
         with store_errors():
             if shutil.disk_usage(self.folder).free - size < self._options.min_free_bytes:
@@ -56,7 +56,7 @@ class Store:
 
     # Files.
 
-    def describe(self, file_id: str, size: int, filename: str, purpose: str, keep: float) -> File:
+    def new_file(self, file_id: str, size: int, filename: str, purpose: str, keep: float) -> File:
         expires_at = math.ceil(time.time() + min(keep, self._options.keep))
         return File(id=file_id, bytes=size, filename=filename, purpose=purpose, created_at=now(), expires_at=expires_at)
 
@@ -69,9 +69,9 @@ class Store:
         return decode(rows[0][0], type=File) if rows else None
 
     async def files(
-        self, owner: str, purpose: str | None, after: str | None, limit: int, *, rising: bool
+        self, owner: str, purpose: str | None, after: str | None, limit: int, *, ascending: bool
     ) -> list[File]:
-        beyond, order = (">", "asc") if rising else ("<", "desc")
+        beyond, order = (">", "asc") if ascending else ("<", "desc")
         query = f"""
             select document from files where owner = ? and expires_at > ? and purpose = coalesce(?, purpose)
             and coalesce(id {beyond} ?, true) order by id {order} limit ?"""
@@ -80,13 +80,13 @@ class Store:
 
     async def delete_file(self, file: File) -> None:
         await self._index.rows("delete from files where id = ?", file.id)
-        if file.id not in await self._still_to_read():
-            await asyncio.to_thread(self.content(file.id).unlink, missing_ok=True)
+        if file.id not in await self._unread_inputs():
+            await asyncio.to_thread(self.file_path(file.id).unlink, missing_ok=True)
 
     # Batches.
 
-    async def add_batch(self, batch: Batch, terms: Terms) -> None:
-        row = batch.id, terms.owner.name, encode(terms), encode(batch)
+    async def add_batch(self, batch: Batch, settings: JobSettings) -> None:
+        row = batch.id, settings.owner.name, encode(settings), encode(batch)
         await self._index.rows("insert into batches values (?, ?, null, ?, ?)", *row)
 
     async def batch(self, owner: str, batch_id: str) -> Batch | None:
@@ -97,12 +97,12 @@ class Store:
         query = "select document from batches where owner = ? and coalesce(id < ?, true) order by id desc limit ?"
         return [decode(document, type=Batch) for (document,) in await self._index.rows(query, owner, after, limit)]
 
-    async def unfinished(self) -> list[tuple[Batch, Terms]]:
+    async def unfinished(self) -> list[tuple[Batch, JobSettings]]:
         """The oldest first."""
-        return await self._with_terms("where ended_at is null order by id")
+        return await self._with_settings("where ended_at is null order by id")
 
-    async def last_finished(self, limit: int) -> list[tuple[Batch, Terms]]:
-        return await self._with_terms("where ended_at is not null order by ended_at desc, id desc limit ?", limit)
+    async def last_finished(self, limit: int) -> list[tuple[Batch, JobSettings]]:
+        return await self._with_settings("where ended_at is not null order by ended_at desc, id desc limit ?", limit)
 
     async def update(self, batch_id: str, edit: Callable[[Batch], None], files: Sequence[File] = ()) -> Batch:
         """Edits the batch as it now stands, and gives its owner `files`: all or nothing."""
@@ -113,7 +113,7 @@ class Store:
             ).fetchone()
             edit(batch := decode(before, type=Batch))
             if (after := encode(batch)) != before:
-                ended_at = now() if batch.status in ENDINGS else None
+                ended_at = now() if batch.status in FINAL_STATUSES else None
                 query = "update batches set document = ?, ended_at = ? where id = ?"
                 connection.execute(query, (after, ended_at, batch_id))
             for file in files:
@@ -122,38 +122,38 @@ class Store:
 
         return await self._index.change(change)
 
-    # Tidying, by the one worker that runs the jobs.
+    # Clean-up, by the one worker that runs the jobs.
 
-    async def drop_worksheet(self, batch_id: str) -> None:
+    async def delete_job_store(self, batch_id: str) -> None:
         await asyncio.to_thread(_remove, list((self.folder / "jobs").glob(f"{batch_id}.*")))
 
-    async def sweep(self) -> None:
+    async def clean_up(self) -> None:
         """Removes what has expired, and what a killed worker left behind. Bytes go first, in case the disk is full."""
         moment = now()
         expiry: dict[str, float] = dict(await self._index.rows("select id, expires_at from files"))
-        sheets = await asyncio.to_thread(lambda: list((self.folder / "jobs").glob("batch_*")))
+        job_stores = await asyncio.to_thread(lambda: list((self.folder / "jobs").glob("batch_*")))
         running = {batch.id for batch, _ in await self.unfinished()}
-        needed = await self._still_to_read()
+        needed = await self._unread_inputs()
 
-        def is_over(path: Path) -> bool:
+        def is_expired(path: Path) -> bool:
             with suppress(FileNotFoundError):
                 return expiry.get(path.name, path.stat().st_mtime + _ABANDONED_SECONDS) <= moment
             return False
 
         def remove() -> None:
-            _remove([path for path in sheets if path.stem not in running])
-            _remove([path for path in self.folder.glob("files/file-*") if path.name not in needed and is_over(path)])
+            _remove([path for path in job_stores if path.stem not in running])
+            _remove([path for path in self.folder.glob("files/file-*") if path.name not in needed and is_expired(path)])
 
         await asyncio.to_thread(remove)
         await self._index.rows("delete from files where expires_at <= ?", moment)
         await self._index.rows("delete from batches where ended_at < ?", moment - self._options.keep)
 
-    async def _still_to_read(self) -> set[str]:
+    async def _unread_inputs(self) -> set[str]:
         return {batch.input_file_id for batch, _ in await self.unfinished() if batch.in_progress_at is None}
 
-    async def _with_terms(self, choice: str, *values: int) -> list[tuple[Batch, Terms]]:
+    async def _with_settings(self, choice: str, *values: int) -> list[tuple[Batch, JobSettings]]:
         rows = await self._index.rows(f"select document, terms from batches {choice}", *values)
-        return [(decode(document, type=Batch), decode(terms, type=Terms)) for document, terms in rows]
+        return [(decode(document, type=Batch), decode(settings, type=JobSettings)) for document, settings in rows]
 
 
 def _insert_file(connection: sqlite3.Connection, owner: str, file: File) -> None:

@@ -20,7 +20,7 @@ from llmgate_batch.batches.store import Store
 from llmgate_batch.storage import store_errors
 
 _FORM_BYTES = 64 * 1024  # For all that is not the file.
-_SILENCE_SECONDS = 300
+_IDLE_SECONDS = 300
 
 
 class Upload:
@@ -36,13 +36,13 @@ class Upload:
     async def save(self) -> File:
         """Leaves nothing behind unless all is well."""
         boundary, file_id = self._check_headers(), new_id("file-")
-        path = self._store.content(file_id)
+        path = self._store.file_path(file_id)
         try:
             with store_errors():
                 await self._receive(boundary, path)
                 keep = self._check_fields()
                 await asyncio.to_thread(self._check_lines, path)
-            file = self._store.describe(file_id, self._size, self._filename or "upload.jsonl", "batch", keep)
+            file = self._store.new_file(file_id, self._size, self._filename or "upload.jsonl", "batch", keep)
             await self._store.add_file(self._request.user.name, file)
         except BaseException:
             path.unlink(missing_ok=True)
@@ -59,14 +59,14 @@ class Upload:
         size = int(declared[:19]) if declared.isdecimal() else 0
         if size > self._options.max_bytes + _FORM_BYTES:
             raise self._too_large()
-        self._store.require_room(size)
+        self._store.require_space(size)
         return str(parameters["boundary"])
 
     async def _receive(self, boundary: str, path: Path) -> None:
         try:
             with path.open("wb") as file, multipart.PushMultipartParser(boundary, max_segment_count=16) as parser:
                 async for chunk in self._chunks():
-                    await asyncio.to_thread(self._take, parser, chunk, file)
+                    await asyncio.to_thread(self._write_chunk, parser, chunk, file)
                 await asyncio.to_thread(_sync, file)
         except multipart.MultipartError as error:
             raise _invalid(f"The form is malformed: {error}") from None
@@ -74,16 +74,16 @@ class Upload:
     async def _chunks(self) -> AsyncIterator[bytes]:
         stream, received = self._request.stream(), 0
         try:
-            while chunk := await asyncio.wait_for(anext(stream), _SILENCE_SECONDS):
+            while chunk := await asyncio.wait_for(anext(stream), _IDLE_SECONDS):
                 received += len(chunk)
                 if received > self._options.max_bytes + _FORM_BYTES:
                     raise self._too_large()
                 yield chunk
         except TimeoutError:
-            raise GatewayError(408, f"The upload stalled for {_SILENCE_SECONDS} s.", code="upload_timeout") from None
+            raise GatewayError(408, f"The upload stalled for {_IDLE_SECONDS} s.", code="upload_timeout") from None
 
-    def _take(self, parser: multipart.PushMultipartParser, chunk: bytes, file: BinaryIO) -> None:
-        self._store.require_room(len(chunk))
+    def _write_chunk(self, parser: multipart.PushMultipartParser, chunk: bytes, file: BinaryIO) -> None:
+        self._store.require_space(len(chunk))
         for event in parser.parse(chunk):
             if isinstance(event, multipart.MultipartSegment):
                 self._part = event.name or ""

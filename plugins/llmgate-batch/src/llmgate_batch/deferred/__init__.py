@@ -26,12 +26,12 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate_batch.deferred.desk import Bounds, Desk
-from llmgate_batch.deferred.job import NOT_SUBMITTED, Pace
+from llmgate_batch.deferred.batcher import Batcher, JobLimits
+from llmgate_batch.deferred.job import NOT_SUBMITTED, Backoff
 from llmgate_batch.deferred.journal import Journal
 from llmgate_batch.deferred.openai import OpenAIProvider
 from llmgate_batch.deferred.provider import Provider
-from llmgate_batch.deferred.transport import DeferredTransport, labelled, receipted
+from llmgate_batch.deferred.transport import DeferredTransport, tracking_line, with_call_header
 
 _ROUTES = ("chat", "completions", "embeddings", "responses")
 
@@ -85,8 +85,8 @@ class Deferred:
             transport=self._transport,
         )
         self._tier = "tier", self._backend.tags["tier"]
-        self._bounds = Bounds(window, max_calls, max_bytes)
-        self._pace = Pace(poll, max(poll, longest_poll))
+        self._limits = JobLimits(window, max_calls, max_bytes)
+        self._backoff = Backoff(poll, max(poll, longest_poll))
         self._deadline = deadline
         self._fallbacks = fallbacks or {}
         self._folder = store
@@ -96,9 +96,9 @@ class Deferred:
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
         journal = Journal(gateway.directory / (self._folder or "llmgate-deferred"), self._backend.name, self._keep)
-        desk = Desk(self._provider, journal, self._bounds, self._pace)
-        async with aclosing(self._provider), journal.opened(), desk.opened():
-            with self._in_the_pool(gateway, desk):
+        batcher = Batcher(self._provider, journal, self._limits, self._backoff)
+        async with aclosing(self._provider), journal.opened(), batcher.opened():
+            with self._added_to_pool(gateway, batcher):
                 yield
 
     @hookimpl
@@ -107,27 +107,27 @@ class Deferred:
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        if not self._is_asked_for(call):
+        if not self._wants_batch_tier(call):
             return call_next(call)
         call = call.with_notes(deferred_caps=[call.get(name) for name in call.max_tokens_fields])
         if not self._backend.serves(call.model):
             return call_next(call)
         # A provider makes all of a call's choices from one line, so there is nothing to fan out.
         whole = call.with_claim(slots=min(call.claim.slots, 1))
-        return call_next(whole) if self._deadline is None else self._by_the_deadline(call, whole, call_next)
+        return call_next(whole) if self._deadline is None else self._with_deadline(call, whole, call_next)
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
-        if self._is_asked_for(call) and call.route.gated:
+        if self._wants_batch_tier(call) and call.route.gated:
             return backends
         others = [backend for backend in backends if backend.name != self._backend.name]
         if not others:
-            raise self._nothing_else(call)
+            raise self._no_backend_error(call)
         return others
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        return self._only_once(call, call_next) if backend.name == self._backend.name else call_next(call)
+        return self._without_failover(call, call_next) if backend.name == self._backend.name else call_next(call)
 
     @hookimpl
     def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -136,12 +136,12 @@ class Deferred:
 
     @hookimpl
     def status(self) -> dict[str, Any]:
-        return {"jobs": self._transport.desk.report() if self._transport.desk else []}
+        return {"jobs": self._transport.batcher.report() if self._transport.batcher else []}
 
-    def _is_asked_for(self, call: Call) -> bool:
+    def _wants_batch_tier(self, call: Call) -> bool:
         return self._tier in call.notes.get("prefix_tags", ())
 
-    def _nothing_else(self, call: Call) -> GatewayError:
+    def _no_backend_error(self, call: Call) -> GatewayError:
         name = call.requested_model[:200]
         others = [backend for backend in call.gateway.pool if not _is_deferred(backend)]
         if not call.model or any(backend.serves(call.model) or not backend.known for backend in others):
@@ -152,10 +152,10 @@ class Deferred:
         return GatewayError(404, message, code="model_not_found", param="model")
 
     @asynccontextmanager
-    async def _only_once(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    async def _without_failover(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
             async with AsyncExitStack() as stack:
-                with receipted(labelled(call, self._backend.name)) as marked:
+                with tracking_line(with_call_header(call, self._backend.name)) as marked:
                     reply = await stack.enter_async_context(call_next(marked))
                 yield reply
         except BackendError as error:
@@ -165,7 +165,7 @@ class Deferred:
             raise
 
     @asynccontextmanager
-    async def _by_the_deadline(self, call: Call, whole: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    async def _with_deadline(self, call: Call, whole: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         async with AsyncExitStack() as stack:
             try:
                 async with asyncio.timeout(self._deadline):
@@ -184,22 +184,22 @@ class Deferred:
         return call.as_fallback(model).with_notes(prefix_tags=tags)
 
     @contextmanager
-    def _in_the_pool(self, gateway: Gateway, desk: Desk) -> Iterator[None]:
+    def _added_to_pool(self, gateway: Gateway, batcher: Batcher) -> Iterator[None]:
         """A reload starts this plugin before it stops the one that it replaces, and may yet be called off."""
         pool, old = gateway.pool, gateway.pool.get(self._backend.name)
         if old is not None:
             if not _is_deferred(old) or any(plugin.instance is self for plugin in gateway.plugins):
                 raise ConfigError(f"there are two backends named {old.name!r}. Set `backend` to another name.")
             pool.remove(old)
-        self._transport.desk = desk
+        self._transport.batcher = batcher
         pool.add(self._backend)
         try:
             yield
         finally:
-            self._transport.desk = None
+            self._transport.batcher = None
             if self._backend in pool:
                 pool.remove(self._backend)
-                if old is not None and old.options["transport"].desk is not None:
+                if old is not None and old.options["transport"].batcher is not None:
                     pool.add(old)
 
 

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.json import decode, encode
 
 from llmgate_batch.deferred.provider import Result
@@ -25,18 +25,18 @@ _SCHEMA = (
 _UPDATE = "update jobs set entry = ? where id = ?"
 
 
-class Entry(Struct):
+class JournalEntry(Struct):
     """How far a job has come. It holds no prompt."""
 
     id: str
     path: str
-    began: float
+    started_at: float = field(name="began")
     calls: list[str] = []
     """Their ids, in the order of the uploaded file."""
     file_id: str | None = None
     """Once this is written, the job may exist at the provider."""
     provider_id: str | None = None
-    leftovers: list[str] | None = None
+    files_to_delete: list[str] | None = field(default=None, name="leftovers")
     """The provider's files, once all that remains is to delete them."""
 
 
@@ -55,35 +55,35 @@ class Journal:
 
     @contextmanager
     def try_to_own(self, job_id: str) -> Iterator[bool]:
-        """Only a job's owner speaks to the provider of it. A job with no owner is any worker's to take."""
+        """Only a job's owner asks the provider about it. A job with no owner is any worker's to take."""
         with try_lock(self._lock(job_id)) as held:
             yield held
 
-    async def begin(self, entry: Entry, kept: Iterable[str]) -> list[str]:
-        """Claims the kept calls for a job, and returns those that another job has already."""
+    async def begin(self, entry: JournalEntry, idempotent: Iterable[str]) -> list[str]:
+        """Claims the idempotent calls for a job, and returns those that another job has already."""
 
         def change(connection: sqlite3.Connection) -> list[str]:
             connection.execute("delete from calls where expires_at <= ?", [time.time()])
             connection.execute("insert into jobs values (?, ?, ?)", (entry.id, self._backend, encode(entry)))
             claim = "insert or ignore into calls values (?, ?, null, null)"
-            return [call for call in kept if not connection.execute(claim, (call, entry.id)).rowcount]
+            return [call_id for call_id in idempotent if not connection.execute(claim, (call_id, entry.id)).rowcount]
 
         return await self._database.change(change)
 
-    async def update(self, entry: Entry) -> None:
+    async def update(self, entry: JournalEntry) -> None:
         await self._database.rows(_UPDATE, encode(entry), entry.id)
 
-    async def settle(self, entry: Entry, results: Mapping[str, Result]) -> None:
-        """Keeps the results of the job's kept calls. One that has none never ran, so its key is free again."""
+    async def save_results(self, entry: JournalEntry, results: Mapping[str, Result]) -> None:
+        """Keeps the results of the job's idempotent calls. One that has none never ran, so its key is free again."""
 
         def change(connection: sqlite3.Connection) -> None:
             connection.execute(_UPDATE, (encode(entry), entry.id))
-            for call in _unsettled(connection, entry.id):
-                if call in results:
-                    row = encode(results[call]), time.time() + self._keep, call
+            for call_id in _pending_calls(connection, entry.id):
+                if call_id in results:
+                    row = encode(results[call_id]), time.time() + self._keep, call_id
                     connection.execute("update calls set result = ?, expires_at = ? where id = ?", row)
                 else:
-                    connection.execute("delete from calls where id = ?", [call])
+                    connection.execute("delete from calls where id = ?", [call_id])
 
         await self._database.change(change)
 
@@ -92,29 +92,31 @@ class Journal:
         with suppress(OSError):  # Whoever takes this lock from now on finds no job.
             self._lock(job_id).unlink()
 
-    async def result(self, call: str) -> tuple[str, Result | None] | None:
-        """The job that has a kept call, and its result unless that is pending."""
+    async def result(self, call_id: str) -> tuple[str, Result | None] | None:
+        """The job that has an idempotent call, and its result unless that is pending."""
         query = "select job, result from calls where id = ? and coalesce(expires_at > ?, true)"
-        for job, result in await self._database.rows(query, call, time.time()):
+        for job, result in await self._database.rows(query, call_id, time.time()):
             return job, None if result is None else decode(result, type=Result)
         return None
 
     async def jobs(self) -> list[str]:
         return [job for (job,) in await self._database.rows("select id from jobs where backend = ?", self._backend)]
 
-    async def entry(self, job_id: str) -> Entry | None:
+    async def entry(self, job_id: str) -> JournalEntry | None:
         rows = await self._database.rows("select entry from jobs where id = ?", job_id)
-        return decode(rows[0][0], type=Entry) if rows else None
+        return decode(rows[0][0], type=JournalEntry) if rows else None
 
-    async def unsettled(self, job_id: str) -> list[str]:
-        return await self._database.run(lambda connection: _unsettled(connection, job_id))
+    async def pending_calls(self, job_id: str) -> list[str]:
+        return await self._database.run(lambda connection: _pending_calls(connection, job_id))
 
-    async def forget_expired(self) -> None:
+    async def delete_expired(self) -> None:
         await self._database.rows("delete from calls where expires_at <= ?", time.time())
 
     def _lock(self, job_id: str) -> Path:
         return self._folder / f"{job_id}.lock"
 
 
-def _unsettled(connection: sqlite3.Connection, job_id: str) -> list[str]:
-    return [call for (call,) in connection.execute("select id from calls where job = ? and result is null", [job_id])]
+def _pending_calls(connection: sqlite3.Connection, job_id: str) -> list[str]:
+    return [
+        call_id for (call_id,) in connection.execute("select id from calls where job = ? and result is null", [job_id])
+    ]

@@ -26,7 +26,7 @@ _CLOCK_SKEW = 3600
 _LONGEST_MESSAGE = 2000
 
 
-class _Named(Struct):
+class _HasId(Struct):
     id: str
 
 
@@ -40,7 +40,7 @@ class _Errors(Struct):
     data: list[_Error] | None = None
 
 
-class _Batch(_Named):
+class _Batch(_HasId):
     status: str
     input_file_id: str | None = None
     output_file_id: str | None = None
@@ -59,7 +59,7 @@ class _Response(Struct):
     body: Any = None
 
 
-class _Line(Struct):
+class _ResultLine(Struct):
     custom_id: str
     response: _Response | None = None
     error: _Error | None = None
@@ -87,16 +87,16 @@ class OpenAIProvider:
         lines = [{"custom_id": name, "method": "POST", "url": path, "body": Raw(body)} for name, body in bodies.items()]
         content = await asyncio.to_thread(msgspec.json.Encoder().encode_lines, lines)
         form = {"data": {"purpose": "batch"}, "files": {"file": ("llmgate.jsonl", content, "application/jsonl")}}
-        return (await self._ask(_Named, "POST", "files", **form)).id
+        return (await self._request_json(_HasId, "POST", "files", **form)).id
 
     async def create(self, path: str, file_id: str) -> str:
-        order = {"input_file_id": file_id, "endpoint": path, "completion_window": "24h"}
-        return (await self._ask(_Named, "POST", "batches", json=order)).id
+        body = {"input_file_id": file_id, "endpoint": path, "completion_window": "24h"}
+        return (await self._request_json(_HasId, "POST", "batches", json=body)).id
 
     async def find(self, file_id: str, since: float) -> str | None:
         query = {"limit": "100"}
         while True:
-            page = await self._ask(_Page, "GET", "batches", params=query)
+            page = await self._request_json(_Page, "GET", "batches", params=query)
             for batch in page.data:
                 if batch.input_file_id == file_id:
                     return batch.id
@@ -108,10 +108,10 @@ class OpenAIProvider:
             query["after"] = page.data[-1].id
 
     async def poll(self, job_id: str) -> Progress:
-        batch = await self._ask(_Batch, "GET", f"batches/{quote(job_id, '')}")
+        batch = await self._request_json(_Batch, "GET", f"batches/{quote(job_id, '')}")
         if batch.status not in ("completed", "failed", "expired", "cancelled"):
             return Progress("running")
-        errors = [(e.line, self._hide(e.message or str(e.code))) for e in (batch.errors and batch.errors.data) or ()]
+        errors = [(e.line, self._redact(e.message or str(e.code))) for e in (batch.errors and batch.errors.data) or ()]
         return Progress(
             batch.status,  # type: ignore[arg-type]
             files=tuple(filter(None, (batch.output_file_id, batch.error_file_id))),
@@ -123,11 +123,11 @@ class OpenAIProvider:
         async with self._request("GET", f"files/{quote(file_id, '')}/content") as response:
             async for text in _lines(response):
                 with suppress(ValueError):  # Its caller is told that there was no result.
-                    line = msgspec.convert(loads(text), _Line)
+                    line = msgspec.convert(loads(text), _ResultLine)
                     yield line.custom_id, self._without_secrets(_result(line))
 
     async def cancel(self, job_id: str) -> None:
-        await self._ask(object, "POST", f"batches/{quote(job_id, '')}/cancel")
+        await self._request_json(object, "POST", f"batches/{quote(job_id, '')}/cancel")
 
     async def delete(self, file_id: str) -> None:
         async with self._request("DELETE", f"files/{quote(file_id, '')}") as response:
@@ -138,7 +138,7 @@ class OpenAIProvider:
         if client is not None:
             await client.aclose()
 
-    async def _ask(self, shape: type[T], method: str, path: str, **options: Any) -> T:
+    async def _request_json(self, shape: type[T], method: str, path: str, **options: Any) -> T:
         async with self._request(method, path, **options) as response:
             try:
                 return msgspec.convert(loads(await response.aread()), shape)
@@ -151,7 +151,7 @@ class OpenAIProvider:
             async with (await self._connected()).stream(method, path, **options) as response:
                 if not response.is_success:
                     await response.aread()
-                    raise self._refusal(response)
+                    raise self._error_from(response)
                 yield response
         except httpx.HTTPError as error:
             # The error's own text may name the address, or quote a header.
@@ -160,7 +160,7 @@ class OpenAIProvider:
 
     async def _connected(self) -> httpx.AsyncClient:
         if self._client is None:
-            tls = await asyncio.to_thread(self._trust)
+            tls = await asyncio.to_thread(self._ssl_context)
             self._client = self._client or httpx.AsyncClient(
                 base_url=self._base,
                 headers=self._headers,
@@ -171,7 +171,7 @@ class OpenAIProvider:
             )
         return self._client
 
-    def _trust(self) -> ssl.SSLContext:
+    def _ssl_context(self) -> ssl.SSLContext:
         if self._base.scheme == "http":
             return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading certificates is slow.
         try:
@@ -179,35 +179,35 @@ class OpenAIProvider:
         except OSError:
             raise ProviderError("the gateway cannot read its certificates (ca_file)", sent=False) from None
 
-    def _refusal(self, response: httpx.Response) -> ProviderError:
+    def _error_from(self, response: httpx.Response) -> ProviderError:
         status, wait = response.status_code, response.headers.get("retry-after", "")
         if status == 401:  # Its own words may quote part of the key.
             return ProviderError("it refused the gateway's credentials (401)", status)
         message = f"it answered {status}"
         with suppress(ValueError, LookupError, TypeError):
-            said = loads(response.content)["error"]
-            message += f": {self._hide(str(said if isinstance(said, str) else said['message']))}"
+            reported = loads(response.content)["error"]
+            message += f": {self._redact(str(reported if isinstance(reported, str) else reported['message']))}"
         return ProviderError(message, status, retry_after=float(wait) if wait.isdecimal() else None)
 
     def _without_secrets(self, result: Result) -> Result:
         """A result may be kept on disk, and a failure may quote the key."""
         if result.status < 300 and not result.body.get("error"):
             return result
-        body = self._hide(result.body)
+        body = self._redact(result.body)
         if result.status == 401 and isinstance(body.get("error"), dict):
             body["error"].pop("message", None)  # It may quote only part of the key.
         return Result(result.status, body)
 
-    def _hide(self, said: Any) -> Any:
-        if isinstance(said, dict):
-            return {name: self._hide(value) for name, value in said.items()}
-        if isinstance(said, list):
-            return [self._hide(value) for value in said]
-        if isinstance(said, str):
+    def _redact(self, reported: Any) -> Any:
+        if isinstance(reported, dict):
+            return {name: self._redact(value) for name, value in reported.items()}
+        if isinstance(reported, list):
+            return [self._redact(value) for value in reported]
+        if isinstance(reported, str):
             for secret in self._secrets:
-                said = said.replace(secret, "[hidden]")
-            return said[:_LONGEST_MESSAGE]
-        return said
+                reported = reported.replace(secret, "[hidden]")
+            return reported[:_LONGEST_MESSAGE]
+        return reported
 
 
 def base_url(url: str) -> httpx.URL:
@@ -233,7 +233,7 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
     yield b"".join(pieces)
 
 
-def _result(line: _Line) -> Result:
+def _result(line: _ResultLine) -> Result:
     response, error = line.response, line.error or _Error()
     if response is not None and isinstance(response.body, dict):
         return Result(response.status_code, response.body)

@@ -21,7 +21,7 @@ class ProviderError(Exception):
         self.status = status
         self.retry_after = retry_after
         unclear = status is None or status == 408 or status >= 500
-        self.passing = unclear or status == 429
+        self.transient = unclear or status == 429
         """Whether the same step may work later."""
         self.uncertain = unclear and sent
         """Whether the step may have been done all the same."""

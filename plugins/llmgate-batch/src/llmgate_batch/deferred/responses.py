@@ -10,8 +10,8 @@ from llmgate.protocol import Event
 Fields = dict[str, Any]
 Steps = Iterator[tuple[str, Fields]]
 
-# For each type of item or part that grows: the name of its events, and the field that they fill.
-_GROWING = {
+# For each type of item or part that is streamed: the name of its events, and the field that they fill.
+_STREAMED = {
     "output_text": ("output_text", "text"),
     "refusal": ("refusal", "refusal"),
     "function_call": ("function_call_arguments", "arguments"),
@@ -40,18 +40,18 @@ def _item(item: Fields, index: int) -> Steps:
     for position, part in enumerate(item.get("content") or () if is_message else ()):
         within = place | {"content_index": position}
         yield "content_part.added", within | {"part": _empty(part)}
-        yield from _growth(part, within | {"logprobs": part.get("logprobs") or []})
+        yield from _deltas(part, within | {"logprobs": part.get("logprobs") or []})
         yield "content_part.done", within | {"part": part}
-    yield from _growth(item, place | {"name": item.get("name")})
+    yield from _deltas(item, place | {"name": item.get("name")})
     yield "output_item.done", {"output_index": index, "item": item}
 
 
 def _empty(whole: Fields) -> Fields:
-    return whole | {_GROWING[whole["type"]][1]: ""} if whole.get("type") in _GROWING else whole
+    return whole | {_STREAMED[whole["type"]][1]: ""} if whole.get("type") in _STREAMED else whole
 
 
-def _growth(whole: Fields, place: Fields) -> Steps:
-    if whole.get("type") in _GROWING:
-        name, field = _GROWING[whole["type"]]
+def _deltas(whole: Fields, place: Fields) -> Steps:
+    if whole.get("type") in _STREAMED:
+        name, field = _STREAMED[whole["type"]]
         yield f"{name}.delta", place | {"delta": whole.get(field, "")}
         yield f"{name}.done", place | {field: whole.get(field, "")}

@@ -16,78 +16,78 @@ from msgspec.json import encode
 
 from llmgate import BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
 from llmgate.protocol import SSE, completion_events, loads
-from llmgate_batch.deferred.desk import Desk, Receipt
+from llmgate_batch.deferred.batcher import Batcher, LineAssignment
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
 from llmgate_batch.deferred.responses import response_events
 
 # Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
-_LABEL = "x-llmgate-deferred"
-_receipt: ContextVar[Receipt] = ContextVar("receipt")
+_CALL_HEADER = "x-llmgate-deferred"
+_assignment: ContextVar[LineAssignment] = ContextVar("receipt")
 
 
-def labelled(call: Call, backend: str) -> Call:
+def with_call_header(call: Call, backend: str) -> Call:
     sender = None
     if key := call.headers.get("idempotency-key", "").strip():
         # A vote's ballots may be the same to the byte, and each must still be a line of its own.
         copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
         copies[call.body.raw] += 1
         sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_caps")]
-    return call.with_backend_headers({_LABEL: json.dumps([call.route.path, call.max_tokens_fields, sender])})
+    return call.with_backend_headers({_CALL_HEADER: json.dumps([call.route.path, call.max_tokens_fields, sender])})
 
 
 @contextmanager
-def receipted(call: Call) -> Iterator[Call]:
-    """Has an attempt at the call that this gives say which line it had, or that it had none and so used nothing."""
-    mark, token = secrets.token_hex(8), _receipt.set(receipt := Receipt())
+def tracking_line(call: Call) -> Iterator[Call]:
+    """Records on the call's attempt which line of a job it got. An attempt that got none used no tokens."""
+    mark, token = secrets.token_hex(8), _assignment.set(assignment := LineAssignment())
     try:
         yield call.with_claim(task=mark)
     finally:
-        _receipt.reset(token)
+        _assignment.reset(token)
         for attempt in call.record.attempts:
             if attempt.task == mark:
-                attempt.task = call.claim.task or receipt.line
-                if receipt.line is None:
+                attempt.task = call.claim.task or assignment.line
+                if assignment.line is None:
                     attempt.usage = Usage()
 
 
 class DeferredTransport:
-    """It heeds no timeout: a job may take a day."""
+    """It ignores timeouts: a job may take a day."""
 
     def __init__(self) -> None:
-        self.desk: Desk | None = None
+        self.batcher: Batcher | None = None
 
     async def send(self, request: UpstreamRequest) -> UpstreamResponse:
-        label = request.headers.get(_LABEL.encode())
-        if label is None or self.desk is None:
+        header = request.headers.get(_CALL_HEADER.encode())
+        if header is None or self.batcher is None:
             # It was waiting in the queue under another configuration when this backend came.
             raise BackendError(Failure.MISCONFIGURED, "it takes only calls that ask for a batch")
-        order = await asyncio.to_thread(_Order, label, request.body)
-        result = await self.desk.answer(order.path, order.model, order.body, order.key, _receipt.get())
+        parsed = await asyncio.to_thread(_DeferredRequest, header, request.body)
+        result = await self.batcher.answer(parsed.path, parsed.model, parsed.body, parsed.key, _assignment.get())
         if result.status >= 300 or result.body.get("error"):
             raise _failure(result)
-        return await asyncio.to_thread(order.answer, result.body)
+        return await asyncio.to_thread(parsed.answer, result.body)
 
     async def aclose(self) -> None:
         """The plugin closes the provider, whose jobs outlive their calls."""
 
 
-class _Order:
-    def __init__(self, label: bytes, raw: bytes) -> None:
-        self.path, caps, sender = json.loads(label)
+class _DeferredRequest:
+    def __init__(self, header: bytes, raw: bytes) -> None:
+        self.path, caps, sender = json.loads(header)
         fields = loads(raw)
         self._stream, options = fields.pop("stream", False), fields.pop("stream_options", None)
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self.model, self.body = fields["model"], encode(fields)
-        # With the body in it, a key that is used again for another question cannot get this one's answer.
+        # With the body in it, a key that is used again for another request cannot get this one's answer.
         # A ledger sets the caps by what funds are left, so a retry's may differ. The client's own are in `sender`.
-        question = {name: value for name, value in fields.items() if name not in caps}
-        identity = encode([sender, self.path, question], order="sorted") if sender else None
+        uncapped = {name: value for name, value in fields.items() if name not in caps}
+        identity = encode([sender, self.path, uncapped], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
 
-    def answer(self, body: dict[str, Any]) -> _Whole:
+    def answer(self, body: dict[str, Any]) -> _BufferedResponse:
         if not self._stream or self.path == "/v1/embeddings":
-            return _Whole("application/json", encode(body))
+            return _BufferedResponse("application/json", encode(body))
         try:
             if self.path == "/v1/responses":
                 events = list(response_events(body))
@@ -95,10 +95,10 @@ class _Order:
                 events = list(completion_events(body, include_usage=self._include_usage))
         except (TypeError, AttributeError):
             raise BackendError(Failure.REJECTED, "its result is malformed", status=502, code="batch_failed") from None
-        return _Whole(SSE, b"".join(event.raw for event in events))
+        return _BufferedResponse(SSE, b"".join(event.raw for event in events))
 
 
-class _Whole:
+class _BufferedResponse:
     def __init__(self, content_type: str, body: bytes) -> None:
         self.status = 200
         self.headers = {b"content-type": content_type.encode()}
@@ -113,8 +113,8 @@ class _Whole:
 
 
 def _failure(result: Result) -> BackendError:
-    said = result.body.get("error") or result.body
-    fields = said if isinstance(said, dict) else {"message": said}
+    reported = result.body.get("error") or result.body
+    fields = reported if isinstance(reported, dict) else {"message": reported}
     code = fields["code"] if isinstance(fields.get("code"), str) else "batch_failed"
     status, message = result.status, str(fields.get("message") or f"it answered {result.status}")[:2000]
     if status in (401, 402):  # The fault is not the caller's, and the words may quote our key.

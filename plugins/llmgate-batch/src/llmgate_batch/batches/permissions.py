@@ -1,4 +1,4 @@
-"""What a job may do, as its owner's keys change under it."""
+"""What a job may do, when its owner's keys change while it runs."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from llmgate import Caller
 _WILDCARDS = frozenset("*?[")
 
 
-def plain(caller: Caller) -> Caller:
+def normalized(caller: Caller) -> Caller:
     """The caller as it comes back from JSON, whatever containers its authenticator chose."""
     models = None if caller.models is None else list(caller.models)
     return Caller(caller.name, dict(caller.tags), models, caller.weight, caller.priority, caller.admin)
 
 
-def remaining(owner: Caller, keys: Sequence[Caller]) -> Caller | None:
+def remaining_permissions(owner: Caller, keys: Sequence[Caller]) -> Caller | None:
     """What the owner could do when the job was made, and a key of its name still can. None if there is no such key.
 
-    A key that was edited cannot be told from another of the same name, so a job may lose rights and never gains any.
+    An edited key cannot be told from another of the same name, so a job may lose permissions and never gains any.
     """
-    alike = [key for key in map(plain, keys) if key.tags == owner.tags]  # Tags say where its prompts may go.
+    alike = [key for key in map(normalized, keys) if key.tags == owner.tags]  # Tags say where its prompts may go.
     if not alike:
         return None
     if owner in alike:

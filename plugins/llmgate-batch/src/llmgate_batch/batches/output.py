@@ -11,31 +11,33 @@ from llmgate.protocol import loads
 from llmgate_batch.batches.objects import Problem, new_id
 
 
-class Outcome(NamedTuple):
+class LineResult(NamedTuple):
     ok: bool
     text: bytes
     tokens: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Input, the cached part of it, output, and the reasoning part of that."""
 
 
-async def answered(custom_id: str, request_id: str, reply: Reply) -> Outcome:
+async def from_reply(custom_id: str, request_id: str, reply: Reply) -> LineResult:
     raw = reply.body or b"".join([event.raw async for event in reply.events()])
     try:
         body = loads(raw)
     except ValueError:
         body = raw.decode(errors="replace")
     response = {"status_code": reply.status, "request_id": request_id, "body": body}
-    return Outcome(reply.status < 400, _line(custom_id, response, None), _tokens(body))
+    return LineResult(reply.status < 400, _line(custom_id, response, None), _tokens(body))
 
 
-def refused(custom_id: str, request_id: str, error: GatewayError) -> Outcome:
+def from_error(custom_id: str, request_id: str, error: GatewayError) -> LineResult:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    return Outcome(False, _line(custom_id, {"status_code": error.status, "request_id": request_id, "body": body}, None))
+    return LineResult(
+        False, _line(custom_id, {"status_code": error.status, "request_id": request_id, "body": body}, None)
+    )
 
 
-def unanswered(custom_id: str, why: Problem) -> bytes:
-    return _line(custom_id, None, {"code": why.code, "message": why.message})
+def not_run_line(custom_id: str, problem: Problem) -> bytes:
+    return _line(custom_id, None, {"code": problem.code, "message": problem.message})
 
 
 def _line(custom_id: str, response: object, error: object) -> bytes:

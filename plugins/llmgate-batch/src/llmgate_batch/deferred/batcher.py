@@ -14,20 +14,20 @@ from typing import Any, NamedTuple, Self
 import anyio
 
 from llmgate import fan_out
-from llmgate_batch.deferred.job import Job, Pace, Ticket
-from llmgate_batch.deferred.journal import Entry, Journal
+from llmgate_batch.deferred.job import Backoff, PendingCall, RemoteJob
+from llmgate_batch.deferred.journal import Journal, JournalEntry
 from llmgate_batch.deferred.provider import Provider, Result
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
 
 _LINE_BYTES = 200  # What a provider's file adds to each body.
-_PARTING_SECONDS = 3
+_SHUTDOWN_SECONDS = 3
 _INTERRUPTED = Result.error(503, "batch_interrupted", "the gateway stopped following this call's job")
 
 
-class Bounds(NamedTuple):
-    """When a job has gathered enough."""
+class JobLimits(NamedTuple):
+    """A job is submitted when it reaches any of these."""
 
     seconds: float
     calls: int
@@ -35,44 +35,45 @@ class Bounds(NamedTuple):
 
 
 @dataclass
-class Receipt:
-    """Filled in however a call ends."""
+class LineAssignment:
+    """It is set whether the call succeeds, fails or is cancelled."""
 
     line: str | None = None
     """Names the provider's line that the call had. None if it left before it had one."""
 
 
-class Desk:
-    def __init__(self, provider: Provider, journal: Journal, bounds: Bounds, pace: Pace) -> None:
+class Batcher:
+    def __init__(self, provider: Provider, journal: Journal, limits: JobLimits, backoff: Backoff) -> None:
         self._provider = provider
         self._journal = journal
-        self._bounds = bounds
-        self._pace = pace
-        self._jobs: dict[str, Job] = {}
-        self._gathering: dict[tuple[str, str], tuple[Job, asyncio.Event]] = {}
+        self._limits = limits
+        self._backoff = backoff
+        self._jobs: dict[str, RemoteJob] = {}
+        self._gathering: dict[tuple[str, str], tuple[RemoteJob, asyncio.Event]] = {}
         """By path and model, each with the event that closes it early."""
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator[Self]:
         async with fan_out() as self._tasks:
-            self._tasks.start_soon(self._patrol)
+            self._tasks.start_soon(self._recover_jobs)
             yield self
             # The last callers have just left, and their jobs would be paid for until the next start.
-            with anyio.move_on_after(_PARTING_SECONDS):
-                while any(job.owes_a_cancel for job in self._jobs.values()):
+            with anyio.move_on_after(_SHUTDOWN_SECONDS):
+                while any(job.needs_cancel for job in self._jobs.values()):
                     await asyncio.sleep(0.01)
 
-    async def answer(self, path: str, model: str, body: bytes, key: str | None, receipt: Receipt) -> Result:
+    async def answer(self, path: str, model: str, body: bytes, key: str | None, assignment: LineAssignment) -> Result:
         """Waits for a call's result. With a `key`, the call stays in its job if the wait is cancelled."""
         while True:
-            known = await self._journal.result(key) if key and not self._holder(key) else None
+            known = await self._journal.result(key) if key and not self._job_with(key) else None
             job_id, result = known or (None, None)
             if result is not None:
-                receipt.line = f"{job_id}/{key}"
-            elif job_id and not (key and self._holder(key)):  # Another worker has it.
-                await asyncio.sleep(self._pace.first)
+                assignment.line = f"{job_id}/{key}"
+            elif job_id and not (key and self._job_with(key)):  # Another worker has it.
+                await asyncio.sleep(self._backoff.first)
             else:
-                result = await self._wait(path, model, Ticket(key or secrets.token_hex(16), body, bool(key)), receipt)
+                call = PendingCall(key or secrets.token_hex(16), body, bool(key))
+                result = await self._wait(path, model, call, assignment)
             if result is not None:
                 return result
 
@@ -82,88 +83,88 @@ class Desk:
                 "id": job.entry.provider_id or "",
                 "model": job.model,
                 "state": job.state,
-                "calls": len(job.tickets),
-                "seconds": round(time.time() - job.entry.began),
+                "calls": len(job.pending),
+                "seconds": round(time.time() - job.entry.started_at),
                 "note": job.note,
             }
             for job in self._jobs.values()
         ]
 
-    def _holder(self, call: str) -> Job | None:
-        return next((job for job in self._jobs.values() if call in job.tickets), None)
+    def _job_with(self, call_id: str) -> RemoteJob | None:
+        return next((job for job in self._jobs.values() if call_id in job.pending), None)
 
-    async def _wait(self, path: str, model: str, ticket: Ticket, receipt: Receipt) -> Result | None:
-        job = self._holder(ticket.id) or self._gather(path, model, ticket)
-        ticket = job.tickets[ticket.id]
+    async def _wait(self, path: str, model: str, call: PendingCall, assignment: LineAssignment) -> Result | None:
+        job = self._job_with(call.id) or self._gather(path, model, call)
+        call = job.pending[call.id]
         try:
-            await ticket.settled.wait()
+            await call.done.wait()
         finally:
-            receipt.line = f"{job.entry.id}/{ticket.id}" if ticket.kept or ticket.id in job.entry.calls else None
-            if not ticket.kept:
-                job.drop(ticket)
-        return ticket.result
+            assignment.line = f"{job.entry.id}/{call.id}" if call.idempotent or call.id in job.entry.calls else None
+            if not call.idempotent:
+                job.drop(call)
+        return call.result
 
-    def _gather(self, path: str, model: str, ticket: Ticket) -> Job:
+    def _gather(self, path: str, model: str, call: PendingCall) -> RemoteJob:
         kind = path, model
         if kind in self._gathering:
             job, _ = self._gathering[kind]
-            if job.size + len(ticket.body) + _LINE_BYTES * (len(job.tickets) + 1) > self._bounds.size:
+            if job.size + len(call.body) + _LINE_BYTES * (len(job.pending) + 1) > self._limits.size:
                 self._close(kind, job)
         if kind not in self._gathering:
-            entry = Entry(f"job-{secrets.token_hex(12)}", path, time.time())
-            self._jobs[entry.id] = job = Job(self._provider, self._journal, self._pace, entry, model)
+            entry = JournalEntry(f"job-{secrets.token_hex(12)}", path, time.time())
+            self._jobs[entry.id] = job = RemoteJob(self._provider, self._journal, self._backoff, entry, model)
             self._gathering[kind] = job, (closed := asyncio.Event())
             self._tasks.start_soon(self._submit, job, closed)
         job, _ = self._gathering[kind]
-        job.add(ticket)
-        if len(job.tickets) >= self._bounds.calls:
+        job.add(call)
+        if len(job.pending) >= self._limits.calls:
             self._close(kind, job)
         return job
 
-    def _close(self, kind: tuple[str, str], job: Job) -> None:
+    def _close(self, kind: tuple[str, str], job: RemoteJob) -> None:
         if kind in self._gathering and self._gathering[kind][0] is job:
             self._gathering.pop(kind)[1].set()
 
-    async def _submit(self, job: Job, closed: asyncio.Event) -> None:
-        with self._following(job):
-            with anyio.move_on_after(self._bounds.seconds):
+    async def _submit(self, job: RemoteJob, closed: asyncio.Event) -> None:
+        with self._tracking(job):
+            with anyio.move_on_after(self._limits.seconds):
                 await closed.wait()
             self._close((job.entry.path, job.model), job)
-            kept = [ticket for ticket in job.tickets.values() if ticket.kept]
-            if job.tickets:
+            idempotent = [call for call in job.pending.values() if call.idempotent]
+            if job.pending:
                 with self._journal.try_to_own(job.entry.id):  # Nobody else knows of it yet.
                     await job.submit()
-            for ticket in kept:
-                if ticket.result is None:
-                    self._tasks.start_soon(self._stand_in, job, ticket)
+            for call in idempotent:
+                if call.result is None:
+                    self._tasks.start_soon(self._resubmit, job, call)
 
-    async def _stand_in(self, job: Job, ticket: Ticket) -> None:
-        """Sees a kept call that did not run into another job, since its caller may have left."""
+    async def _resubmit(self, job: RemoteJob, call: PendingCall) -> None:
+        """Puts an idempotent call that did not run into another job, since its caller may have left."""
         try:
-            await self.answer(job.entry.path, job.model, ticket.body, ticket.id, Receipt())
+            await self.answer(job.entry.path, job.model, call.body, call.id, LineAssignment())
         except StoreError as error:
-            logger.error("A kept call cannot be gathered again: %s", error)
+            logger.error("A call with an Idempotency-Key cannot be gathered again: %s", error)
 
-    async def _patrol(self) -> None:
+    async def _recover_jobs(self) -> None:
         while True:
             try:
                 for job_id in await self._journal.jobs():
                     if job_id not in self._jobs:
-                        self._tasks.start_soon(self._adopt, job_id)
-                await self._journal.forget_expired()
+                        self._tasks.start_soon(self._take_over, job_id)
+                await self._journal.delete_expired()
             except StoreError as error:
                 logger.error("Unfinished batch jobs cannot be looked for: %s", error)
-            await asyncio.sleep(self._pace.longest)
+            await asyncio.sleep(self._backoff.longest)
 
-    async def _adopt(self, job_id: str) -> None:
+    async def _take_over(self, job_id: str) -> None:
         try:
             with self._journal.try_to_own(job_id) as owned:
                 if owned and (entry := await self._journal.entry(job_id)):
-                    job = Job(self._provider, self._journal, self._pace, entry)
-                    for call in await self._journal.unsettled(job_id):
-                        job.add(Ticket(call, b"", kept=True))
+                    job = RemoteJob(self._provider, self._journal, self._backoff, entry)
+                    for call_id in await self._journal.pending_calls(job_id):
+                        job.add(PendingCall(call_id, b"", idempotent=True))
                     self._jobs[job_id] = job
-                    with self._following(job):
+                    with self._tracking(job):
                         await job.resume()
                 elif owned:
                     await self._journal.end(job_id)  # It ended just now, and only the lock is left.
@@ -171,7 +172,7 @@ class Desk:
             logger.error("An unfinished batch job cannot be taken over: %s", error)
 
     @contextmanager
-    def _following(self, job: Job) -> Iterator[None]:
+    def _tracking(self, job: RemoteJob) -> Iterator[None]:
         """However a job's task ends, nobody is left waiting. What the journal has of it is taken up again later."""
         try:
             yield

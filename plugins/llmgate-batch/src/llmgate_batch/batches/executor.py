@@ -1,4 +1,4 @@
-"""Sends a job's lines through the chain, a window of them at a time, until each has a result."""
+"""Sends a job's lines through the chain, a limited number at a time, until each has a result."""
 
 from __future__ import annotations
 
@@ -10,108 +10,108 @@ from collections import Counter
 import anyio
 
 from llmgate import BackendError, Caller, Claim, Failure, Gateway, GatewayError
-from llmgate_batch.batches.jsonl import Line
+from llmgate_batch.batches.job_store import JobStore
+from llmgate_batch.batches.jsonl import InputLine
 from llmgate_batch.batches.objects import Batch
-from llmgate_batch.batches.outcome import Outcome, answered, refused
-from llmgate_batch.batches.worksheet import Worksheet
+from llmgate_batch.batches.output import LineResult, from_error, from_reply
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
-_PASSING = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
+_TRANSIENT = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
 _FALLBACK_FUNDS = "fallback_funds_reserved"
 # A line that ends may free what these wait for.
 _HELD_BY_OTHER_CALLS = ("funds_reserved", _FALLBACK_FUNDS, "rate_limit_exceeded")
-_MOST_DEATHS = 3
+_MOST_SERVER_CRASHES = 3
 _TRIES_IN_A_ROUND = 2
 
 
-class Feeder:
+class Executor:
     """Models take turns, since a server may have to swap them. One that cannot be served is left for the next round."""
 
     def __init__(self, gateway: Gateway, batch: Batch, owner: Caller, leave_free: int) -> None:
         self.owner = owner
-        self.window = anyio.CapacityLimiter(1)
+        self.limiter = anyio.CapacityLimiter(1)
         self.note = ""
         """What it is waiting for, for the operator."""
         self._gateway = gateway
         self._batch = batch
         self._leave_free = leave_free
-        self._put_off: dict[bytes, GatewayError] = {}
+        self._postponed: dict[bytes, GatewayError] = {}
         """The models left for the next round, and why."""
         self._in_flight = Counter[bytes]()
-        self._deaths = Counter[int]()
+        self._server_crashes = Counter[int]()
         self._idle_rounds = 0
         self._answered = 0
         self._line_ended = asyncio.Condition()
 
-    async def run(self, sheet: Worksheet, done: anyio.Event) -> None:
+    async def run(self, job_store: JobStore, done: anyio.Event) -> None:
         while True:
             async with anyio.create_task_group() as tasks:
-                async for line in sheet.pending(except_for=self._put_off):
-                    await self.window.acquire_on_behalf_of(line.number)
-                    tasks.start_soon(self._run_line, sheet, line)
-            if not self._put_off:
+                async for line in job_store.pending(except_for=self._postponed):
+                    await self.limiter.acquire_on_behalf_of(line.number)
+                    tasks.start_soon(self._run_line, job_store, line)
+            if not self._postponed:
                 return done.set()
-            await self._pause(self._put_off.popitem()[1], self._idle_rounds)
+            await self._back_off(self._postponed.popitem()[1], self._idle_rounds)
             self._idle_rounds += 1
-            self._put_off.clear()
+            self._postponed.clear()
 
-    async def _run_line(self, sheet: Worksheet, line: Line) -> None:
-        if outcome := await self._settle(line):
-            await self._record(sheet, line, outcome)
+    async def _run_line(self, job_store: JobStore, line: InputLine) -> None:
+        if result := await self._call_with_retries(line):
+            await self._record(job_store, line, result)
             self.note, self._idle_rounds = "", 0
             async with self._line_ended:
                 self._line_ended.notify(2)  # One takes its place, and one finds out whether there is room for more.
-        self.window.release_on_behalf_of(line.number)
+        self.limiter.release_on_behalf_of(line.number)
 
-    async def _settle(self, line: Line) -> Outcome | None:
-        """None if its model is put off."""
+    async def _call_with_retries(self, line: InputLine) -> LineResult | None:
+        """None if its model is postponed."""
         request_id, tries = f"{self._batch.id}-{line.number}", 0
-        while line.model not in self._put_off:
+        while line.model_checksum not in self._postponed:
             answered_before = self._answered
             try:
                 return await self._call(line, request_id)
             except GatewayError as error:
                 if isinstance(error, BackendError) and error.failure is Failure.DIED:
-                    self._deaths[line.number] += 1
-                if self._deaths[line.number] == _MOST_DEATHS or not _passes(error):
-                    return refused(line.custom_id, request_id, error)
+                    self._server_crashes[line.number] += 1
+                if self._server_crashes[line.number] == _MOST_SERVER_CRASHES or not _is_transient(error):
+                    return from_error(line.custom_id, request_id, error)
                 if _waits_for_other_calls(error) and self._answered > answered_before:
                     continue  # What it waits for may have come free while it was being refused.
-                if tries + 1 >= _TRIES_IN_A_ROUND and not self._in_flight[line.model]:
-                    self._put_off[line.model] = error
+                if tries + 1 >= _TRIES_IN_A_ROUND and not self._in_flight[line.model_checksum]:
+                    self._postponed[line.model_checksum] = error
                 else:
-                    await self._pause(error, tries)
+                    await self._back_off(error, tries)
                     tries += 1
         return None
 
-    async def _call(self, line: Line, request_id: str) -> Outcome:
+    async def _call(self, line: InputLine, request_id: str) -> LineResult:
         headers = {"idempotency-key": request_id}  # So `deferred` does not pay for it again after a restart.
         claim = Claim(background=True, leave_free=self._leave_free, task=request_id)
-        self._in_flight[line.model] += 1
+        self._in_flight[line.model_checksum] += 1
         try:
             async with self._gateway.submit(
                 self._batch.endpoint, line.body, caller=self.owner, headers=headers, claim=claim
             ) as reply:
-                outcome = await answered(line.custom_id, request_id, reply)
+                result = await from_reply(line.custom_id, request_id, reply)
             self._answered += 1
-            return outcome
+            return result
         finally:
-            self._in_flight[line.model] -= 1
+            self._in_flight[line.model_checksum] -= 1
 
-    async def _record(self, sheet: Worksheet, line: Line, outcome: Outcome) -> None:
+    async def _record(self, job_store: JobStore, line: InputLine, result: LineResult) -> None:
         for tries in itertools.count():
             try:
-                return await sheet.record(line, outcome)
+                return await job_store.record(line, result)
             except StoreError as error:
                 if self.note != error.message:
                     logger.error("Batch %s is paused: %s", self._batch.id, error.message)
-                await self._pause(error, tries)
+                await self._back_off(error, tries)
 
-    async def _pause(self, error: GatewayError, tries: int) -> None:
+    async def _back_off(self, error: GatewayError, tries: int) -> None:
         self.note = error.summary or error.message
         # Not the whole of a long Retry-After: a limit may be raised meanwhile.
         seconds = min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)
@@ -131,8 +131,8 @@ def _waits_for_other_calls(error: GatewayError) -> bool:
     return error.code in _HELD_BY_OTHER_CALLS and not isinstance(error, BackendError)
 
 
-def _passes(error: GatewayError) -> bool:
-    """Whether the fault is the moment's, and not the line's."""
+def _is_transient(error: GatewayError) -> bool:
+    """Whether the same line may succeed later."""
     if isinstance(error, BackendError):
-        return error.failure in _PASSING or (error.code, error.status) == (NOT_SUBMITTED, 503)
+        return error.failure in _TRANSIENT or (error.code, error.status) == (NOT_SUBMITTED, 503)
     return error.status in (429, 503)

@@ -13,9 +13,9 @@ from typing import Self
 
 import anyio.lowlevel
 
-from llmgate_batch.batches.jsonl import Line
+from llmgate_batch.batches.jsonl import InputLine
 from llmgate_batch.batches.objects import Counts, Problem, Tokens
-from llmgate_batch.batches.outcome import Outcome, unanswered
+from llmgate_batch.batches.output import LineResult, not_run_line
 from llmgate_batch.storage import Database
 
 _SCHEMA = (
@@ -30,7 +30,7 @@ _BYTES_IN_A_STEP = 1024 * 1024
 _AFTER_ANY_PROMPT = b"\xff" * 1024
 
 
-class Worksheet:
+class JobStore:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, _SCHEMA, durable=False)
 
@@ -39,8 +39,8 @@ class Worksheet:
         async with self._database.opened():
             yield self
 
-    async def load(self, lines: Iterator[Line | Problem]) -> list[Problem]:
-        """Takes the lines in, and returns the first of their problems."""
+    async def load(self, lines: Iterator[InputLine | Problem]) -> list[Problem]:
+        """Stores the lines, and returns the first of their problems."""
         problems: list[Problem] = []
 
         def step(connection: sqlite3.Connection) -> bool:
@@ -59,33 +59,33 @@ class Worksheet:
         while await self._database.change(step):
             await anyio.lowlevel.checkpoint()
         await self._database.rows("update totals set lines = (select count(*) from lines)")
-        await self._database.rows("pragma wal_checkpoint(truncate)")  # From here on, a power cut spares them.
+        await self._database.rows("pragma wal_checkpoint(truncate)")  # From here on, they survive a power cut.
         return problems
 
-    async def pending(self, except_for: Container[bytes]) -> AsyncIterator[Line]:
-        """The lines that have no result, by rank. Models may be added to `except_for` meanwhile."""
-        rank = b""
-        while lines := await self._database.run(partial(_pending_after, rank)):
+    async def pending(self, except_for: Container[bytes]) -> AsyncIterator[InputLine]:
+        """The lines that have no result, by sort key. Models may be added to `except_for` meanwhile."""
+        sort_key = b""
+        while lines := await self._database.run(partial(_pending_after, sort_key)):
             for line in lines:
-                if line.model not in except_for:
+                if line.model_checksum not in except_for:
                     yield line
             last = lines[-1]
-            rank = last.model + _AFTER_ANY_PROMPT if last.model in except_for else last.rank
+            sort_key = last.model_checksum + _AFTER_ANY_PROMPT if last.model_checksum in except_for else last.sort_key
 
-    async def record(self, line: Line, outcome: Outcome) -> None:
+    async def record(self, line: InputLine, result: LineResult) -> None:
         def change(connection: sqlite3.Connection) -> None:
-            row = line.number, outcome.ok, outcome.text
+            row = line.number, result.ok, result.text
             if connection.execute("insert or ignore into results values (?, ?, ?)", row).rowcount:
                 query = """
                     update totals set completed = completed + ?, failed = failed + ?,
                     input = input + ?, cached = cached + ?, output = output + ?, reasoning = reasoning + ?"""
-                connection.execute(query, (outcome.ok, not outcome.ok, *outcome.tokens))
+                connection.execute(query, (result.ok, not result.ok, *result.tokens))
 
         await self._database.change(change)
 
     async def totals(self) -> tuple[Counts, Tokens]:
-        [(*counts, given, cached, made, reasoning)] = await self._database.rows("select * from totals")
-        tokens = Tokens(given, {"cached_tokens": cached}, made, {"reasoning_tokens": reasoning}, given + made)
+        [(*counts, prompt, cached, output, reasoning)] = await self._database.rows("select * from totals")
+        tokens = Tokens(prompt, {"cached_tokens": cached}, output, {"reasoning_tokens": reasoning}, prompt + output)
         return Counts(*counts), tokens
 
     async def export(self, path: Path, *, ok: bool, unfinished: Problem) -> int:
@@ -97,7 +97,7 @@ class Worksheet:
         def write(connection: sqlite3.Connection) -> int:
             with path.open("wb") as file, closing(connection.execute(query, [ok])) as rows:
                 for custom_id, text in rows:
-                    file.write(text or unanswered(custom_id, unfinished))
+                    file.write(text or not_run_line(custom_id, unfinished))
                 file.flush()
                 os.fsync(file.fileno())
                 return file.tell()
@@ -105,11 +105,11 @@ class Worksheet:
         return await self._database.run(write)
 
 
-def _pending_after(rank: bytes, connection: sqlite3.Connection) -> list[Line]:
+def _pending_after(sort_key: bytes, connection: sqlite3.Connection) -> list[InputLine]:
     query = "select * from lines where rank > ? and number not in (select number from results) order by rank limit 64"
     lines, size = [], 0
-    with closing(connection.execute(query, [rank])) as rows:
-        for line in starmap(Line, rows):
+    with closing(connection.execute(query, [sort_key])) as rows:
+        for line in starmap(InputLine, rows):
             lines.append(line)
             size += len(line.body)
             if size > _BYTES_IN_A_STEP:
@@ -117,7 +117,7 @@ def _pending_after(rank: bytes, connection: sqlite3.Connection) -> list[Line]:
     return lines
 
 
-def _repeated(connection: sqlite3.Connection, line: Line) -> Problem:
+def _repeated(connection: sqlite3.Connection, line: InputLine) -> Problem:
     [first] = connection.execute("select number from lines where custom_id = ?", [line.custom_id]).fetchone()
     message = f"Line {line.number} repeats the `custom_id` {line.custom_id[:100]!r} of line {first}."
     return Problem("duplicate_custom_id", message, "custom_id", line.number)
