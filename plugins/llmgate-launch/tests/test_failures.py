@@ -19,11 +19,11 @@ from tests.support import queue_reaches
 async def test_a_killed_server_is_restarted_and_what_it_left_is_ended(site):
     async with site.gateway(site.server("sim", "--children", on_demand=True, restart_pause=0.05)) as test:
         first = await test.answered_by()
-        family = site.processes()
-        assert len(family) == 3
+        descendants = site.processes()
+        assert len(descendants) == 3
         os.kill(first, signal.SIGKILL)
         await site.until(lambda: len(site.starts()) == 2)
-        assert not any(process.is_running() for process in family)
+        assert [process for process in descendants if process.is_running()] == []
         assert await test.answered_by() != first
         assert (await test.status())["error"] == "was ended by signal 9"
 
@@ -31,7 +31,7 @@ async def test_a_killed_server_is_restarted_and_what_it_left_is_ended(site):
 async def test_the_queue_of_a_killed_server_waits_for_its_restart(site):
     async with site.gateway(site.server(slots=1, restart_pause=0.05)) as test:
         first = await test.answered_by()
-        doomed = asyncio.create_task(test.chat("hold"))
+        interrupted = asyncio.create_task(test.chat("hold"))
 
         async def running():
             return (await test.ask_server("/counts"))["active"]
@@ -41,7 +41,7 @@ async def test_the_queue_of_a_killed_server_waits_for_its_restart(site):
         await queue_reaches(test.gateway, 3)
         os.kill(first, signal.SIGKILL)
         assert set(await asyncio.gather(*queued)) == {site.starts()[1]["pid"]}
-        assert (await doomed).status_code == 502
+        assert (await interrupted).status_code == 502
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ async def test_workers_recover_when_their_folder_is_cleared_away(site):
 
 
 @pytest.mark.slow
-async def test_a_killed_warden_takes_its_server_with_it(site):
+async def test_a_killed_watchdog_takes_its_server_with_it(site):
     async with site.gateway(site.server(restart_pause=0.05)) as test:
         first = psutil.Process(await test.answered_by())
         first.parent().kill()
@@ -67,7 +67,7 @@ async def test_a_killed_warden_takes_its_server_with_it(site):
 
 async def test_a_server_that_keeps_failing_is_reported_to_the_operator_alone_and_can_recover(site, caplog):
     caplog.set_level(logging.DEBUG, "llmgate")
-    flags = "--fails-until", "mended", "--api-key", "a-flag-secret"
+    flags = "--fails-until", "fixed", "--api-key", "a-flag-secret"
     options = {"env": {"HF_TOKEN": "an-env-secret"}, "api_key": "a-flag-secret", "restart_pause": 0.1}
     async with site.gateway(site.server("sim", *flags, on_demand=True, **options)) as test:
         first = await test.chat()
@@ -83,7 +83,7 @@ async def test_a_server_that_keeps_failing_is_reported_to_the_operator_alone_and
         assert status["output"][-2].endswith("--api-key [hidden] [hidden]")
         assert (len(status["output"]), max(map(len, status["output"]))) == (30, 500)
 
-        (site.folder / "mended").touch()
+        (site.folder / "fixed").touch()
         await site.until(lambda: backend.state is State.READY)
         await test.answered_by()
     reports = [record for record in caplog.records if "out of memory" in record.getMessage() and record.levelno > 10]
@@ -92,7 +92,8 @@ async def test_a_server_that_keeps_failing_is_reported_to_the_operator_alone_and
         ("WARNING", 0.2),
         ("ERROR", 0.4),
     ]
-    assert all(b.created - a.created >= a.args[3] for a, b in itertools.pairwise(reports))
+    for earlier, later in itertools.pairwise(reports):
+        assert later.created - earlier.created >= earlier.args[3]
     assert "-secret" not in caplog.text
 
 

@@ -72,11 +72,11 @@ async def test_one_command_serves_real_answers_from_nothing(site, real_llama):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("heading", ["# Launching servers", "### llama-server", "## Sharing a device"])
-async def test_the_manual_s_recipes(site, real_llama, monkeypatch, heading):
+async def test_the_examples_in_the_docs(site, real_llama, monkeypatch, heading):
     program, model = real_llama
-    recipe = re.search(rf"(?ms)^{heading}$.*?^```toml\n(.*?)^```", MANUAL.read_text())[1]
-    site.file.write_text(recipe)
-    for name in set(re.findall(r"\w+\.gguf", recipe)):
+    example = re.search(rf"(?ms)^{heading}$.*?^```toml\n(.*?)^```", MANUAL.read_text())[1]
+    site.file.write_text(example)
+    for name in set(re.findall(r"\w+\.gguf", example)):
         (site.folder / name).symlink_to(model)
     monkeypatch.setenv("PATH", str(Path(program).parent), prepend=":")
     monkeypatch.setenv("LLAMA_KEY", "a-key-for-llama")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from llmgate_launch import Device, Launch, Server
-from llmgate_launch.board import Board
+from llmgate_launch.shared_state import SharedState
 
 from llmgate import ConfigError, Gateway
 
@@ -48,7 +48,8 @@ def test_a_mistake_is_named(change, cause):
 async def test_what_is_missing_is_a_warning_in_a_check_and_stops_a_start(site, change, cause):
     site.write(GOOD | change)
     gateway = Gateway.from_toml(site.file, open=True)
-    assert [cause in warning for warning in await gateway.check()] == [True]
+    [warning] = await gateway.check()
+    assert cause in warning
     with pytest.raises(ConfigError, match=cause):
         await gateway.start()
     await gateway.stop()
@@ -72,16 +73,16 @@ async def test_a_name_that_another_backend_has_is_refused(site):
 
 @pytest.mark.parametrize("how", ["open to others", "a link"])
 async def test_a_folder_that_is_not_private_is_refused(site, how):
-    board = Board(site.file)
+    shared = SharedState(site.file)
     if how == "a link":
         site.folder.chmod(0o700)
-        board.folder.symlink_to(site.folder)
+        shared.folder.symlink_to(site.folder)
     else:
-        board.folder.mkdir()
-        board.folder.chmod(0o777)
+        shared.folder.mkdir()
+        shared.folder.chmod(0o777)
     with pytest.raises(ConfigError, match="not this user's private folder"):
-        await board.join()
-    assert not os.listdir(board.folder)
+        await shared.join()
+    assert not os.listdir(shared.folder)
 
 
 def test_every_key_has_docs():

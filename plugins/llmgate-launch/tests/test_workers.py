@@ -33,12 +33,12 @@ async def test_any_worker_starts_a_server_and_its_calls_keep_it_from_a_stop_and_
     async with site.gateway(*servers) as owner, site.gateway() as follower:
         async with follower.stream("hold") as reply:
             first = await owner.answered_by()
-            rival = asyncio.create_task(owner.answered_by("other"))
+            competing = asyncio.create_task(owner.answered_by("other"))
             await follower.reaches("finishing its calls", "sim@0")
             assert [start["pid"] for start in site.starts()] == [first]
             await follower.ask_server("/release", "sim@0")
             assert text_of(await reply.aread()) == f"sim from {first}"
-        await rival
+        await competing
     assert not (site.folder / "clash").exists()
 
 
@@ -59,7 +59,7 @@ async def test_nothing_outlives_the_gateway_not_even_a_daemon_that_ignores_sigte
     site.write(site.server("sim", "--children", "--stubborn", stop_timeout=0.2))
     async with serving(*LLMGATE, "serve", cwd=site.folder) as gateway:
         assert await pid_of_answer(gateway.url)
-        assert len(site.processes()) == 5  # The gateway, the warden, the server and its two children.
+        assert len(site.processes()) == 5  # The gateway, the watchdog, the server and its two children.
         gateway.process.send_signal(ending)
         await site.until(lambda: not site.processes())
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from llmgate import ConfigError
 
-_OURS = {
+_RESERVED_FLAGS = {
     "--port": "Put it before the --, for the gateway. llama-server gets a free one.",
     "--host": "Put it before the --, for the gateway. llama-server stays on loopback.",
     "--api-key": "It would not guard the gateway. Write a file with --print, and list the `auth` plugin in it.",
@@ -28,7 +28,7 @@ def command(parser: ArgumentParser) -> Callable[[Namespace], None]:
     parser.usage = "%(prog)s MODEL.gguf [options] [-- FLAG ...]"
     parser.add_argument("model", type=Path, metavar="MODEL.gguf", help="the model's file")
     flags = parser.add_argument("flags", nargs="+", default=[], metavar="-- FLAG", help="more flags for llama-server")
-    flags.required = False  # With "*", argparse would settle for none as soon as it had the model.
+    flags.required = False  # With "*", argparse would match none as soon as it had the model.
     parser.add_argument("--name", help="what clients call the model (default: the file's name, less .gguf)")
     parser.add_argument("--llama-server", default="llama-server", metavar="PATH", help="default: the one on PATH")
     parser.add_argument("--print", action="store_true", help="print the configuration, and start nothing")
@@ -48,7 +48,7 @@ def _run(options: Namespace) -> None:
         path = Path(folder, "llmgate.toml")
         path.write_text(configuration, encoding="utf-8")
         if options.port:
-            print(_invitation(name, options), file=sys.stderr)
+            print(_usage_hint(name, options), file=sys.stderr)
         # In this process, so that whatever ends the command ends the gateway.
         address = [f"--host={options.host}", f"--port={options.port}", *["--open"] * options.open]
         sys.argv[1:] = ["serve", f"--config={path}", f"--drain={options.drain}", *address]
@@ -67,8 +67,8 @@ def _command_line(name: str, options: Namespace) -> list[str]:
         raise ConfigError(f"cannot find {options.llama_server}. Install llama.cpp, or give --llama-server PATH.")
     if options.flags and not options.flags[0].startswith("-"):
         raise ConfigError("give one model, and llama-server's flags after --. For several, write a file with --print.")
-    for flag in _OURS.keys() & {word.partition("=")[0] for word in options.flags}:
-        raise ConfigError(f"{flag} cannot go to llama-server. {_OURS[flag]}")
+    for flag in _RESERVED_FLAGS.keys() & {word.partition("=")[0] for word in options.flags}:
+        raise ConfigError(f"{flag} cannot go to llama-server. {_RESERVED_FLAGS[flag]}")
     address = ["--host", "127.0.0.1", "--port", "{port}"]
     return [os.path.abspath(program), "-m", str(model), "--alias", name, *address, *options.flags]
 
@@ -88,7 +88,7 @@ def _toml(value: str | list[str]) -> str:
     return text
 
 
-def _invitation(name: str, options: Namespace) -> str:
+def _usage_hint(name: str, options: Namespace) -> str:
     host = f"[{options.host}]" if ":" in options.host else options.host
     body = json.dumps({"model": name, "messages": [{"role": "user", "content": "Hello"}]})
     url = f"http://{host}:{options.port}/v1/chat/completions"

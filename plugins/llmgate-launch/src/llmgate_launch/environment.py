@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
-_USUAL = (
+_SAFE_NAMES = (
     *("PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_*", "TZ", "TMPDIR", "XDG_*", "SSL_CERT_*", "*_PROXY"),
     *("LD_LIBRARY_PATH", "DYLD_*", "PYTHON*", "VIRTUAL_ENV", "CONDA_PREFIX"),
     *("CUDA_*", "NVIDIA_*", "NCCL_*", "HIP_*", "HSA_*", "ROCM_*", "ROCR_*", "ONEAPI_*", "VK_*", "OMP_*", "MKL_*"),
@@ -19,12 +19,12 @@ _USUAL = (
 _ADDRESSES = ("LLAMA_ARG_HOST", "OLLAMA_HOST")
 _SECRET_NAME = re.compile(r"(?i)(key|token|secret|password|credentials?)$")
 _LOGIN = re.compile(r"[^/\s:@]*:[^/\s@]+(?=@)")
-_SHORTEST_SECRET = 6  # Hiding a shorter one would garble the output.
+_MIN_SECRET_LENGTH = 6  # Hiding a shorter one would garble the output.
 
 
 def inherited(also: Sequence[str] = ()) -> dict[str, str]:
     """What a model server needs of our environment, and what the operator's globs add."""
-    return {name: value for name, value in os.environ.items() if _matches(name, also) or _is_usual(name.upper(), value)}
+    return {name: value for name, value in os.environ.items() if _matches(name, also) or _is_safe(name.upper(), value)}
 
 
 def secrets(command: Sequence[str], env: Mapping[str, str], api_key: str | None) -> list[str]:
@@ -34,11 +34,11 @@ def secrets(command: Sequence[str], env: Mapping[str, str], api_key: str | None)
         name, equals, value = word.partition("=")
         named.append((name, value) if equals else (word, following) if word.startswith("-") else ("", word))
     found = {api_key or "", *(_secret_in(name, value) for name, value in named)}
-    return sorted((secret for secret in found if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True)
+    return sorted((secret for secret in found if len(secret) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
 
 
-def _is_usual(name: str, value: str) -> bool:
-    return _matches(name, _USUAL) and name not in _ADDRESSES and not _secret_in(name, value)
+def _is_safe(name: str, value: str) -> bool:
+    return _matches(name, _SAFE_NAMES) and name not in _ADDRESSES and not _secret_in(name, value)
 
 
 def _secret_in(name: str, value: str) -> str:

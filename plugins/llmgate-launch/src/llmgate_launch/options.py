@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from llmgate import Count, Seconds
 
-Word = str | int | float
+Argument = str | int | float
 """TOML lets a number stand unquoted in a command."""
 Name = Annotated[str, Meta(min_length=1)]
 
@@ -29,7 +29,7 @@ class BackendOptions(Struct, frozen=True, kw_only=True):
     first_byte_timeout: Seconds | None = None
     silence_timeout: Seconds | None = None
 
-    def given(self) -> dict[str, Any]:
+    def stated(self) -> dict[str, Any]:
         return {key: value for key in BackendOptions.__struct_fields__ if (value := getattr(self, key)) is not None}
 
 
@@ -37,18 +37,18 @@ class Device(BackendOptions, frozen=True, kw_only=True):
     """Where one replica runs, and what it has that its server's other replicas do not."""
 
     id: Name | int
-    args: list[Word] = []
-    env: dict[str, Word] = {}
+    args: list[Argument] = []
+    env: dict[str, Argument] = {}
 
 
 class Server(BackendOptions, frozen=True, kw_only=True):
     """A command that serves models on `{port}`."""
 
     models: list[Name] | dict[str, Name]
-    command: Annotated[list[Word], Meta(min_length=1)]
+    command: Annotated[list[Argument], Meta(min_length=1)]
     name: Name | None = None
     devices: list[Name | int | Device] = []
-    env: dict[str, Word] = {}
+    env: dict[str, Argument] = {}
     inherit: list[str] = []
     cwd: Path | None = None
     on_demand: bool = False

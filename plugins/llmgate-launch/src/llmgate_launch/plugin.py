@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Reply, Replying, State, checked, hookimpl
-from llmgate_launch.fleet import Fleet
+from llmgate_launch.manager import ReplicaManager
 from llmgate_launch.options import Server
-from llmgate_launch.recipe import recipes_for
 from llmgate_launch.replica import Replica
+from llmgate_launch.spec import specs_for
 
 START_SECONDS = 3
 """What a call is taken to save by going to a backend that is already running."""
@@ -19,34 +19,34 @@ class Launch:
 
     @checked
     def __init__(self, servers: Sequence[Server]) -> None:
-        self._recipes = recipes_for(servers)
-        self._fleet: Fleet | None = None
+        self._specs = specs_for(servers)
+        self._manager: ReplicaManager | None = None
         self._replicas: dict[Backend, Replica] = {}
 
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        fleet = gateway.stores.kept.get("launch") or gateway.stores.kept.setdefault("launch", Fleet(gateway))
-        await fleet.join(self, self._recipes)
+        manager = gateway.stores.kept.setdefault("launch", ReplicaManager(gateway))
+        await manager.add(self, self._specs)
         try:
-            self._fleet, self._replicas = fleet, fleet.replicas
-            fleet.settle()
+            self._manager, self._replicas = manager, manager.replicas
+            manager.sync()
             yield
         finally:
-            self._fleet = None
-            await fleet.leave(self)
+            self._manager = None
+            await manager.remove(self)
 
     @hookimpl
     def backends(self) -> list[Backend]:
-        backends = [recipe.backend("not-running") for recipe in self._recipes]
+        backends = [spec.backend("not-running") for spec in self._specs]
         for backend in backends:
             backend.state = State.COLD
         return backends
 
     @hookimpl
     def rewrite(self, call: Call) -> Call:
-        if self._fleet is not None:
-            self._fleet.settle()  # The first call after a reload must find the new servers.
+        if self._manager is not None:
+            self._manager.sync()  # The first call after a reload must find the new servers.
         return call
 
     @hookimpl
@@ -63,11 +63,11 @@ class Launch:
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
         replica = self._replicas.get(backend)
-        return call_next(call) if replica is None or "launched" in call.notes else _on(replica, call, call_next)
+        return call_next(call) if replica is None or "launched" in call.notes else _attempt_on(replica, call, call_next)
 
     @hookimpl
     def status(self) -> dict[str, Any]:
-        names = {recipe.name for recipe in self._recipes}
+        names = {spec.name for spec in self._specs}
         shown = ("phase", "pid", "port", "starts", "failures", "error")
         return {
             replica.name: {key: getattr(replica.status, key) for key in shown} | {"output": list(replica.status.output)}
@@ -78,16 +78,16 @@ class Launch:
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
         warnings = []
-        for recipe in self._recipes:
+        for spec in self._specs:
             try:
-                recipe.invocation(gateway.directory, port=0)
+                spec.invocation(gateway.directory, port=0)
             except ConfigError as error:
                 warnings.append(str(error))
         return warnings
 
 
 @asynccontextmanager
-async def _on(replica: Replica, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-    # If the plugin is listed twice, a call that waited at a second gate would keep its own server from stopping.
-    async with replica.using(call), call_next(call.with_notes(launched=True)) as reply:
+async def _attempt_on(replica: Replica, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    # If the plugin is listed twice, a call that waited again would keep its own server from stopping.
+    async with replica.serving(call), call_next(call.with_notes(launched=True)) as reply:
         yield reply

@@ -1,4 +1,4 @@
-"""One run of a server, as its worker sees it: through the warden."""
+"""One run of a server, as its worker sees it: through the watchdog."""
 
 from __future__ import annotations
 
@@ -17,71 +17,71 @@ from typing import Any
 
 from llmgate import printable
 from llmgate_launch import environment
-from llmgate_launch.recipe import Recipe
+from llmgate_launch.spec import Spec
 
 logger = logging.getLogger("llmgate.launch.output")
 
-_WARDEN = Path(__file__).with_name("warden.py")
+_WATCHDOG = Path(__file__).with_name("watchdog.py")
 _KEPT_LINES = 30
 _KEPT_COLUMNS = 500
 
 
 class Process:
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, spec: Spec) -> None:
         self.pid: int | None = None
         self.output: deque[str] = deque(maxlen=_KEPT_LINES)
         self.ended = ""
         """How it ended, once it has."""
-        self._recipe = recipe
-        self._secrets = recipe.secrets
+        self._spec = spec
+        self._secrets = spec.secrets
 
     @contextlib.asynccontextmanager
     async def running(self, directory: Path, port: int, locks: Sequence[int]) -> AsyncIterator[None]:
-        """Leaves none of its processes behind. The warden shares `locks`, so they last as long as any of those."""
-        order = self._recipe.invocation(directory, port) | {"stop_timeout": self._recipe.server.stop_timeout}
+        """Ends all of the server's processes on exit. The watchdog holds `locks` until the last has ended."""
+        request = self._spec.invocation(directory, port) | {"stop_timeout": self._spec.server.stop_timeout}
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        warden = await asyncio.create_subprocess_exec(
-            sys.executable, "-P", _WARDEN, env=environment.inherited(), **pipes, **_apart(locks)
+        watchdog = await asyncio.create_subprocess_exec(
+            sys.executable, "-P", _WATCHDOG, env=environment.inherited(), **pipes, **_detach_options(locks)
         )
-        assert warden.stdin is not None
-        listening = asyncio.create_task(self._listen(warden))
+        assert watchdog.stdin is not None
+        reading = asyncio.create_task(self._read_reports(watchdog))
         try:
-            warden.stdin.write(json.dumps(order).encode() + b"\n")
+            watchdog.stdin.write(json.dumps(request).encode() + b"\n")
             yield
         finally:
-            if not warden.stdin.is_closing():
-                warden.stdin.write(b"stop\n")
-                warden.stdin.close()
-            await asyncio.wait([listening])
-            if listening.cancelled():  # The event loop is closing, and has cancelled every task.
-                await self._listen(warden)
+            if not watchdog.stdin.is_closing():
+                watchdog.stdin.write(b"stop\n")
+                watchdog.stdin.close()
+            await asyncio.wait([reading])
+            if reading.cancelled():  # The event loop is closing, and has cancelled every task.
+                await self._read_reports(watchdog)
 
-    async def _listen(self, warden: asyncio.subprocess.Process) -> None:
-        assert warden.stdout is not None
-        ended = "lost its warden process"
-        async for line in warden.stdout:
+    async def _read_reports(self, watchdog: asyncio.subprocess.Process) -> None:
+        assert watchdog.stdout is not None
+        ended = "lost its watchdog process"
+        async for line in watchdog.stdout:
             kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
             if kind == "pid":
                 self.pid = int(text)
             elif kind == "ended":
                 ended = text
             elif text:
-                self.output.append(self._fit_to_show(text))
-                logger.debug("%s: %s", self._recipe.name, self.output[-1])
+                self.output.append(self._sanitize(text))
+                logger.debug("%s: %s", self._spec.name, self.output[-1])
         if sys.platform != "win32":
             with contextlib.suppress(OSError):
-                os.killpg(warden.pid, signal.SIGKILL)  # Its group has members left only if it could not do its job.
-        await warden.wait()
+                os.killpg(watchdog.pid, signal.SIGKILL)  # Its group has members left only if it could not do its job.
+        await watchdog.wait()
         self.ended = ended
 
-    def _fit_to_show(self, text: str) -> str:
+    def _sanitize(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[hidden]")
         return printable(text.expandtabs()[:_KEPT_COLUMNS])
 
 
-def _apart(locks: Sequence[int]) -> dict[str, Any]:
-    """Out of reach of the terminal's Ctrl-C, which must not stop a server while the gateway drains."""
+def _detach_options(locks: Sequence[int]) -> dict[str, Any]:
+    """Shields the watchdog from the terminal's Ctrl-C, which must not stop a server while the gateway drains."""
     if sys.platform == "win32":
         return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
     return {"start_new_session": True, "pass_fds": locks}

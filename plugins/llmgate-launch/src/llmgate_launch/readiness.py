@@ -11,8 +11,8 @@ NO_ANSWER = "nothing answered on 127.0.0.1 at its {port}"
 _TIMEOUT = 30  # SGLang's /health generates a token.
 
 
-async def obstacle(pool: Pool, backend: Backend, path: str | None) -> str:
-    """Why it is not ready, or nothing."""
+async def why_not_ready(pool: Pool, backend: Backend, path: str | None) -> str:
+    """Empty if the server is ready."""
     try:
         reply = await pool.fetch(backend, asked := path or "/health", timeout=_TIMEOUT)
         if reply.status == 404 and path is None:

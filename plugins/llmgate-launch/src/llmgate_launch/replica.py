@@ -1,4 +1,4 @@
-"""One replica as every worker sees it: a backend in the pool, and a gate that calls wait at."""
+"""One replica as every worker sees it: a backend in the pool, whose calls wait until its server runs."""
 
 from __future__ import annotations
 
@@ -19,35 +19,35 @@ from llmgate import (
     UpstreamRequest,
     UpstreamResponse,
 )
-from llmgate_launch.board import Board
-from llmgate_launch.recipe import Recipe
+from llmgate_launch.shared_state import SharedState
+from llmgate_launch.spec import Spec
 from llmgate_launch.status import Phase, Status
 
 LINGER_SECONDS = 0.25
 """A worker says that it is busy for this long after its last call, so that one from the queue can follow."""
-DOUBT_SECONDS = 1
-"""How long calls wait to hear that a server that stopped answering has died, and so will be restarted."""
+DOWN_GRACE_SECONDS = 1
+"""How long a server that stops answering keeps its queue, in case it has died and will be restarted."""
 
 
 class Replica:
-    def __init__(self, recipe: Recipe, gateway: Gateway, board: Board) -> None:
-        self.recipe, self.gateway, self.board = recipe, gateway, board
-        self.name, self.identity = recipe.name, recipe.identity
+    def __init__(self, spec: Spec, gateway: Gateway, shared: SharedState) -> None:
+        self.spec, self.gateway, self.shared = spec, gateway, shared
+        self.name, self.identity = spec.name, spec.identity
         self.wanted, self.in_use = f"{self.identity}.wanted", f"{self.identity}.in-use"
         """Locks that each worker shares while it has calls that wait for the server, or calls on it."""
         self.status = Status()
         self.backend = self._backend()
-        self._wanted, self._in_use = board.lock(self.wanted), board.lock(self.in_use)
+        self._wanted, self._in_use = shared.lock(self.wanted), shared.lock(self.in_use)
         self._waiting = self._calls = 0
         self._last_call = -math.inf
-        self._doubt: tuple[float, str] | None = None
-        """When the pool found the running server down, and why."""
-        self._news = asyncio.Event()
-        gateway.pool.learn(self.backend, kind=recipe.likely_kind, slots=self.status.slots)
+        self._found_down: tuple[float, str] | None = None
+        """Set if the pool found the running server down: when its grace period ends, and the cause."""
+        self._changed = asyncio.Event()
+        gateway.pool.learn(self.backend, kind=spec.likely_kind, slots=self.status.slots)
 
     @property
     def running(self) -> bool:
-        return self.status.phase is Phase.RUNNING and self._doubt is None
+        return self.status.phase is Phase.RUNNING and self._found_down is None
 
     @property
     def finished(self) -> bool:
@@ -55,9 +55,9 @@ class Replica:
         return self.backend not in self.gateway.pool and not (self.backend.in_flight or self._waiting or self._calls)
 
     @contextlib.asynccontextmanager
-    async def using(self, call: Call) -> AsyncIterator[None]:
+    async def serving(self, call: Call) -> AsyncIterator[None]:
         """Waits until the server runs, and keeps it running."""
-        if not self._may_enter():
+        if not self._try_acquire():
             await self._wait(call)
         self._calls += 1
         try:
@@ -66,59 +66,59 @@ class Replica:
             self._calls -= 1
             self._last_call = monotonic()
 
-    def revise(self, recipe: Recipe) -> None:
-        """Takes settings that need no new process."""
-        if recipe != self.recipe:
-            self.recipe = recipe
-            self._readdress()
+    def update(self, spec: Spec) -> None:
+        """Applies settings that need no new process."""
+        if spec != self.spec:
+            self.spec = spec
+            self._reconfigure_backend()
 
-    def tick(self) -> None:
+    def poll(self) -> None:
         self.refresh()
         if not self._waiting:
             self._wanted.release()
         if self._calls:
-            self._in_use.take(shared=True)  # It is held already, unless trouble made us let go.
+            self._in_use.take(shared=True)  # It is held already, unless an error made us release it.
         elif not (self.running and monotonic() - self._last_call < LINGER_SECONDS):
             self._in_use.release()
-        self._wake()
+        self._notify()
 
     def refresh(self) -> None:
-        """Brings the backend in line with the board."""
-        before, self.status = self.status, self.board.read(self.identity)
+        """Updates the backend from the shared status."""
+        before, self.status = self.status, self.shared.read(self.identity)
         moved = self.status.port != before.port
         if moved:
-            self._doubt = None
-            self._readdress()
+            self._found_down = None
+            self._reconfigure_backend()
         if self.status != before:
-            self._wake()
+            self._notify()
         pool, backend = self.gateway.pool, self.backend
         if backend.state is State.DRAINING:
             return
         if self.status.port:
-            self._follow_the_pool(just_started=moved)
+            self._update_running_state(just_started=moved)
         elif not self.status.given_up:
             pool.set_state(backend, State.COLD)
         elif backend.state is not State.DOWN:
             pool.set_state(backend, State.DOWN, f"it keeps failing, and last {self.status.error}")
 
-    def let_go(self) -> None:
+    def release_locks(self) -> None:
         self._wanted.release()
         self._in_use.release()
 
-    def _follow_the_pool(self, *, just_started: bool) -> None:
-        """The failure table applies to a running server. But were it `down` at once, its queue would get 503s."""
+    def _update_running_state(self, *, just_started: bool) -> None:
+        """A failed server is `cold` for a grace period first, because `down` would give its queued calls 503s."""
         pool, backend = self.gateway.pool, self.backend
-        if just_started or (backend.state is State.COLD and self._doubt is None):
+        if just_started or (backend.state is State.COLD and self._found_down is None):
             pool.set_state(backend, State.READY)
-        elif backend.state is State.DOWN and self._doubt is None:
-            self._doubt = monotonic(), backend.note
+        elif backend.state is State.DOWN and self._found_down is None:
+            self._found_down = monotonic() + DOWN_GRACE_SECONDS, backend.note
             pool.set_state(backend, State.COLD)
-        elif backend.state is State.COLD and self._doubt and monotonic() > self._doubt[0] + DOUBT_SECONDS:
-            pool.set_state(backend, State.DOWN, self._doubt[1])
+        elif backend.state is State.COLD and self._found_down and monotonic() > self._found_down[0]:
+            pool.set_state(backend, State.DOWN, self._found_down[1])
         elif backend.state is State.READY:
-            self._doubt = None
+            self._found_down = None
 
-    def _may_enter(self) -> bool:
+    def _try_acquire(self) -> bool:
         if not self._in_use.held:
             if not (self.running and self._in_use.take(shared=True)):
                 return False
@@ -127,21 +127,21 @@ class Replica:
 
     async def _wait(self, call: Call) -> None:
         assert call.lease is not None
-        began, patience = monotonic(), self.gateway.limits.wait_seconds + self.recipe.server.start_timeout
+        began, timeout = monotonic(), self.gateway.limits.wait_seconds + self.spec.server.start_timeout
         call.client.queued()
         self._waiting += 1
         try:
-            async with asyncio.timeout(None if call.claim.background or call.claim.started else patience):
-                while not self._may_enter():
+            async with asyncio.timeout(None if call.claim.background or call.claim.started else timeout):
+                while not self._try_acquire():
                     if self.status.given_up or self.status.failed_to_start_at > began:
                         raise self._unavailable(Failure.UNREACHABLE, "could not be started. The gateway's log says why")
                     if self.gateway.pool.get(self.name) not in (None, self.backend):
                         # It may never be ready, and its successor cannot start until it stops. `failover` goes there.
                         raise self._unavailable(Failure.BUSY, "was replaced while it was starting")
                     self._wanted.take(shared=True)
-                    await self._news.wait()
+                    await self._changed.wait()
         except TimeoutError:
-            message = f"Backend {self.name!r} was still {self.status.phase} after {patience:g} s."
+            message = f"Backend {self.name!r} was still {self.status.phase} after {timeout:g} s."
             raise NoBackendError(message, code="queue_timeout") from None
         finally:
             self._waiting -= 1
@@ -153,16 +153,16 @@ class Replica:
         error.backend = self.backend
         return error
 
-    def _wake(self) -> None:
-        self._news.set()
-        self._news.clear()
+    def _notify(self) -> None:
+        self._changed.set()
+        self._changed.clear()
 
     def _backend(self) -> Backend:
         if self.status.port:
-            return self.recipe.backend(f"127.0.0.1:{self.status.port}")
-        return self.recipe.backend("not-running", transport=_Nowhere())
+            return self.spec.backend(f"127.0.0.1:{self.status.port}")
+        return self.spec.backend("not-running", transport=_StoppedTransport())
 
-    def _readdress(self) -> None:
+    def _reconfigure_backend(self) -> None:
         pool, backend = self.gateway.pool, self.backend
         if backend in pool:
             pool.reconfigure(backend, self._backend())
@@ -170,10 +170,10 @@ class Replica:
             backend.adopt(self._backend())
         # The same command will state the same slots when it next runs.
         slots = self.status.slots if self.status.port else backend.slots or 1
-        pool.learn(backend, slots=slots, kind=backend.kind or self.recipe.likely_kind)
+        pool.learn(backend, slots=slots, kind=backend.kind or self.spec.likely_kind)
 
 
-class _Nowhere:
+class _StoppedTransport:
     """The transport of a server that is not running. Another program may have its old port by now."""
 
     async def send(self, request: UpstreamRequest) -> UpstreamResponse:

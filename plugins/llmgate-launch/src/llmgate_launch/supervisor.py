@@ -15,8 +15,8 @@ from msgspec.structs import replace
 
 from llmgate import BackendError, ConfigError, State
 from llmgate_launch import readiness
-from llmgate_launch.board import TICK
 from llmgate_launch.process import Process
+from llmgate_launch.shared_state import POLL_SECONDS
 from llmgate_launch.status import Phase, Status
 
 if TYPE_CHECKING:
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("llmgate.launch")
 
 GIVE_UP_AFTER = 3
-LONGEST_PAUSE = 60
-STEADY_SECONDS = 30
-"""A server that has run this long is forgiven its failures."""
+MAX_PAUSE = 60
+STABLE_SECONDS = 30
+"""A server's count of failures is reset once it has run this long."""
 
 
 class ServerError(Exception):
@@ -37,19 +37,19 @@ class ServerError(Exception):
 class Supervisor:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
-        self._board = replica.board
+        self._shared = replica.shared
         self._gateway = replica.gateway
-        self._resources = replica.recipe.resources
+        self._resources = replica.spec.resources
         self._status = Status()
         self._restart = False
         """Whether it failed, and so should run though no call waits for it."""
-        self._board.write(replica.identity, self._status)  # In place of what a dead owner left.
+        self._shared.write(replica.identity, self._status)  # Replaces any status that a dead owner left.
 
     async def run(self) -> None:
         while True:
-            process = Process(self._replica.recipe)
+            process = Process(self._replica.spec)
             try:
-                async with self._its_turn() as locks:
+                async with self._holding_devices() as locks:
                     await self._run_once(process, locks)
             except (ServerError, ConfigError, OSError) as error:
                 if (task := asyncio.current_task()) and task.cancelling():
@@ -61,12 +61,12 @@ class Supervisor:
     # Starting.
 
     @contextlib.asynccontextmanager
-    async def _its_turn(self) -> AsyncIterator[list[int]]:
+    async def _holding_devices(self) -> AsyncIterator[list[int]]:
         """Waits for a reason to run, and then for its devices."""
-        locks = [self._board.lock(resource) for resource in self._resources]
+        locks = [self._shared.lock(resource) for resource in self._resources]
 
-        def take_all(*, place: float) -> bool:
-            if all(other >= place for other in self._board.places(self._resources)):
+        def take_all(*, queued_at: float) -> bool:
+            if all(other >= queued_at for other in self._shared.queued_times(self._resources)):
                 if all(lock.take() for lock in locks):
                     return True
                 release_all()
@@ -77,23 +77,23 @@ class Supervisor:
                 lock.release()
 
         try:
-            # With no call waiting it takes no place in line, and so pushes nothing off a device.
-            while not (self._runs_unasked() and take_all(place=math.inf)):
+            # With no call waiting it does not queue, and so displaces no other server.
+            while not (self._starts_without_calls() and take_all(queued_at=math.inf)):
                 if self._wanted():
-                    with self._board.queueing(self._replica.identity, self._resources) as place:
-                        while self._wanted() and not take_all(place=place):
+                    with self._shared.queued(self._replica.identity, self._resources) as queued_at:
+                        while self._wanted() and not take_all(queued_at=queued_at):
                             self._publish(phase=Phase.WAITING, given_up=False)
-                            await asyncio.sleep(TICK)
+                            await asyncio.sleep(POLL_SECONDS)
                     if locks[0].held:
                         break
                 self._publish(phase=Phase.STOPPED, given_up=False)
-                await asyncio.sleep(TICK)
+                await asyncio.sleep(POLL_SECONDS)
             yield [descriptor for lock in locks for descriptor in lock.descriptors]
         finally:
             release_all()
 
-    def _runs_unasked(self) -> bool:
-        server = self._replica.recipe.server
+    def _starts_without_calls(self) -> bool:
+        server = self._replica.spec.server
         at_once = not server.on_demand and not (server.idle_timeout and self._status.starts)
         draining = self._replica.backend.state is State.DRAINING
         return (self._restart or at_once) and self._gateway.running and not draining
@@ -105,11 +105,11 @@ class Supervisor:
         logger.info("Starting server %r on port %d.", self._replica.name, port)
         async with process.running(self._gateway.directory, port, locks):
             try:
-                if await self._come_up(process, port):
+                if await self._wait_until_ready(process, port):
                     logger.info("Server %r is ready after %.1f s.", self._replica.name, monotonic() - began)
                     await self._serve(process)
             except asyncio.CancelledError:
-                await self._let_calls_finish(process)
+                await self._drain(process)
                 raise
             except ServerError:
                 if self._status.phase is Phase.STARTING:
@@ -118,60 +118,60 @@ class Supervisor:
             finally:
                 self._publish(phase=Phase.STOPPING, port=None)
 
-    async def _come_up(self, process: Process, port: int) -> bool:
-        """False if it makes way for another model first."""
-        pool, recipe = self._gateway.pool, self._replica.recipe
-        backend, obstacle = recipe.backend(f"127.0.0.1:{port}"), readiness.NO_ANSWER
+    async def _wait_until_ready(self, process: Process, port: int) -> bool:
+        """Returns False if it should stop first, because another model needs the device."""
+        pool, spec = self._gateway.pool, self._replica.spec
+        backend, problem = spec.backend(f"127.0.0.1:{port}"), readiness.NO_ANSWER
         try:
-            async with asyncio.timeout(recipe.server.start_timeout):
+            async with asyncio.timeout(spec.server.start_timeout):
                 while not process.ended:
                     self._publish(pid=process.pid)
-                    if self._has_rivals() and not self._wanted():
+                    if self._contended() and not self._wanted():
                         return False
                     if process.pid:
-                        obstacle = await readiness.obstacle(pool, backend, recipe.server.ready_path)
-                    if not obstacle:
+                        problem = await readiness.why_not_ready(pool, backend, spec.server.ready_path)
+                    if not problem:
                         with contextlib.suppress(BackendError):
                             slots = await readiness.stated_slots(pool, backend)
                             self._publish(phase=Phase.RUNNING, pid=process.pid, port=port, slots=slots, given_up=False)
                             return True
-                    await asyncio.sleep(TICK)
+                    await asyncio.sleep(POLL_SECONDS)
         except TimeoutError:
-            late = f"was not ready within {recipe.server.start_timeout:g} s (start_timeout)"
-            raise ServerError(f"{late}: {obstacle or 'it did not answer for its slots'}") from None
+            late = f"was not ready within {spec.server.start_timeout:g} s (start_timeout)"
+            raise ServerError(f"{late}: {problem or 'it did not answer for its slots'}") from None
         raise ServerError(f"{process.ended} before it was ready")
 
     # Running and stopping.
 
     async def _serve(self, process: Process) -> None:
         """Returns once the server should stop, and no call can reach it any more."""
-        began = used = unrivalled = answering = monotonic()
+        began = used_at = uncontended_at = answered_at = monotonic()
         while True:
-            await asyncio.sleep(TICK)
-            now, server = monotonic(), self._replica.recipe.server
+            await asyncio.sleep(POLL_SECONDS)
+            now, server = monotonic(), self._replica.spec.server
             if self._replica.backend.state not in (State.DOWN, State.LOADING):
-                answering = now
+                answered_at = now
             if process.ended:
                 raise ServerError(process.ended)
-            if now - answering > server.start_timeout:
+            if now - answered_at > server.start_timeout:
                 raise ServerError(f"has not answered for {server.start_timeout:g} s (start_timeout)")
-            if now - began > STEADY_SECONDS:
+            if now - began > STABLE_SECONDS:
                 self._publish(failures=0)
-            if not (rivals := self._has_rivals()):
-                unrivalled = now
-            if busy := self._wanted() or self._board.is_held(self._replica.in_use):
-                used = now
-            turn_is_over = now - unrivalled > server.swap_wait
-            idle = server.idle_timeout is not None and now - used > server.idle_timeout
-            if (idle or turn_is_over or (rivals and not busy)) and self._shut_out_calls():
-                why = "another needs its device" if rivals else "it is idle"
+            if not (contended := self._contended()):
+                uncontended_at = now
+            if busy := self._wanted() or self._shared.is_held(self._replica.in_use):
+                used_at = now
+            must_swap = now - uncontended_at > server.swap_wait
+            idle = server.idle_timeout is not None and now - used_at > server.idle_timeout
+            if (idle or must_swap or (contended and not busy)) and self._try_begin_stop():
+                why = "another needs its device" if contended else "it is idle"
                 logger.info("Stopping server %r: %s.", self._replica.name, why)
                 return self._publish(failures=0)
-            self._publish(phase=Phase.CLOSING if turn_is_over else Phase.RUNNING)
+            self._publish(phase=Phase.CLOSING if must_swap else Phase.RUNNING)
 
-    def _shut_out_calls(self) -> bool:
-        """Only if no worker has any. A worker reads the status after it takes this lock, so none slips in."""
-        lock = self._board.lock(self._replica.in_use)
+    def _try_begin_stop(self) -> bool:
+        """Fails if any worker has a call on it. Workers read the status after taking this lock, so none slips in."""
+        lock = self._shared.lock(self._replica.in_use)
         try:
             if lock.take():
                 self._publish(phase=Phase.STOPPING, port=None)
@@ -179,16 +179,16 @@ class Supervisor:
         finally:
             lock.release()
 
-    async def _let_calls_finish(self, process: Process) -> None:
+    async def _drain(self, process: Process) -> None:
         """This worker is leaving, but others may have calls on the server."""
         deadline = monotonic() + self._gateway.limits.wait_seconds
-        while self._status.port and not process.ended and monotonic() < deadline and not self._shut_out_calls():
+        while self._status.port and not process.ended and monotonic() < deadline and not self._try_begin_stop():
             self._publish(phase=Phase.CLOSING)
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(POLL_SECONDS)
 
     async def _back_off(self, process: Process, error: Exception) -> None:
         failures, problem = self._status.failures + 1, str(error)
-        pause = min(self._replica.recipe.server.restart_pause * 2 ** min(failures - 1, 20), LONGEST_PAUSE)
+        pause = min(self._replica.spec.server.restart_pause * 2 ** min(failures - 1, 20), MAX_PAUSE)
         if not isinstance(error, ServerError):
             problem = f"could not be run ({problem.rstrip('.')})"
             self._publish(failed_to_start_at=monotonic())
@@ -209,18 +209,18 @@ class Supervisor:
         )
         await asyncio.sleep(pause)
 
-    # The board.
+    # Shared state.
 
     def _wanted(self) -> bool:
-        return self._board.is_held(self._replica.wanted)
+        return self._shared.is_held(self._replica.wanted)
 
-    def _has_rivals(self) -> bool:
-        return bool(self._board.places(self._resources))
+    def _contended(self) -> bool:
+        return bool(self._shared.queued_times(self._resources))
 
     def _publish(self, **changes: Any) -> None:
         status = replace(self._status, **changes)
         if status != self._status:
-            self._board.write(self._replica.identity, status)
+            self._shared.write(self._replica.identity, status)
             self._status = status
             self._replica.refresh()
 

@@ -23,22 +23,22 @@ async def test_a_swap_waits_for_calls_in_flight_and_holds_back_new_ones(site, on
     monkeypatch.setattr(locks, "SystemLock", lock)
     async with site.gateway(on("a", swap_wait=0.5), on("b", "0,1")) as test:
         async with test.stream("hold", model="a") as reply:
-            rival = asyncio.create_task(test.answered_by("b"))
+            competing = asyncio.create_task(test.answered_by("b"))
             first = (await test.reaches("finishing its calls", "a@0"))["pid"]
             late = asyncio.create_task(test.answered_by("a"))
             await site.until(lambda: test.gateway.pool.get("a@0").in_flight == 2)
             assert (await test.status("b@0,1"))["phase"] == "waiting for its device"
             await test.ask_server("/release", "a@0")
             assert text_of(await reply.aread()) == f"a from {first}"
-        assert [first, await rival, await late] == [start["pid"] for start in site.starts()]
+        assert [first, await competing, await late] == [start["pid"] for start in site.starts()]
 
 
 @pytest.mark.slow
 async def test_a_swap_is_called_off_when_its_caller_hangs_up(site, on):
     async with site.gateway(on("a", swap_wait=0.5), on("b")) as test, test.stream("hold", model="a"):
-        rival = asyncio.create_task(test.chat(model="b"))
+        competing = asyncio.create_task(test.chat(model="b"))
         first = (await test.reaches("finishing its calls", "a@0"))["pid"]
-        await hang_up(rival)
+        await hang_up(competing)
         assert await test.answered_by("a") == first
         assert len(site.starts()) == 1
 

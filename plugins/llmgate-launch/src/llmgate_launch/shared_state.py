@@ -1,4 +1,4 @@
-"""The private folder through which the workers of one gateway agree."""
+"""The state that a gateway's workers share: locks and status files in a private folder."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ import msgspec
 from llmgate import ConfigError
 from llmgate_launch import locks
 from llmgate_launch.locks import Lock
-from llmgate_launch.recipe import digest
+from llmgate_launch.spec import digest
 from llmgate_launch.status import Status
 
 VERSION = 1
-TICK = 0.1
-"""Seconds between looks at the board."""
+POLL_SECONDS = 0.1
+"""Seconds between reads of the shared state."""
 
 
-class Board:
+class SharedState:
     def __init__(self, configuration: Path) -> None:
         if sys.platform == "win32":
             user = os.getpid()  # Its locks hold in one process only, so no other may share the folder.
@@ -40,7 +40,7 @@ class Board:
     async def join(self) -> None:
         self._membership.release()
         while not self._try_to_join():  # The last to leave is removing the folder.
-            await asyncio.sleep(TICK)
+            await asyncio.sleep(POLL_SECONDS)
         self._joined = (self.folder / "members").stat()
         self.generation += 1
 
@@ -60,8 +60,8 @@ class Board:
                 shutil.rmtree(self.folder.rename(f"{self.folder}-{os.urandom(8).hex()}"))
         self._membership.release()
 
-    def keep_fresh(self) -> None:
-        """Systems clear out temporary files that look forgotten."""
+    def touch(self) -> None:
+        """Updates the files' times, because systems delete old temporary files."""
         with contextlib.suppress(OSError):
             for path in (self.folder, *self.folder.iterdir()):
                 with contextlib.suppress(FileNotFoundError):
@@ -89,26 +89,26 @@ class Board:
         draft.replace(self.folder / f"{identity}.status")
 
     @contextlib.contextmanager
-    def queueing(self, identity: str, resources: Collection[str]) -> Iterator[int]:
-        """Holds a place in the line for each resource, and yields it. Lower places go first."""
-        place = time.monotonic_ns()
+    def queued(self, identity: str, resources: Collection[str]) -> Iterator[int]:
+        """Joins the queue for each resource, and yields the time of joining. Earlier times go first."""
+        queued_at = time.monotonic_ns()
         with contextlib.ExitStack() as held:
             for resource in resources:
-                name = f"{resource}.{place}.{identity}.queued"
+                name = f"{resource}.{queued_at}.{identity}.queued"
                 lock = self.lock(name)
                 held.callback((self.folder / name).unlink, missing_ok=True)
                 held.callback(lock.release)
                 while not lock.take():  # Another worker is looking at it this very moment.
                     time.sleep(0.001)
-            yield place
+            yield queued_at
 
-    def places(self, resources: Collection[str]) -> list[int]:
-        """Of those who wait for any of these resources."""
+    def queued_times(self, resources: Collection[str]) -> list[int]:
+        """When each replica that waits for one of these resources joined the queue."""
         entries = [(name, *name.split(".")[:2]) for name in os.listdir(self.folder) if name.endswith(".queued")]
         return [
-            int(place)
-            for name, resource, place in entries
-            if resource in resources and self.is_held(name, exclusively=True)  # Or its worker has died.
+            int(queued_at)
+            for name, resource, queued_at in entries
+            if resource in resources and self.is_held(name, exclusively=True)  # If not, its worker has died.
         ]
 
     def _try_to_join(self) -> bool:

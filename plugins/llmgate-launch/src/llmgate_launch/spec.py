@@ -1,4 +1,4 @@
-"""Turns the listed servers into one recipe for each replica."""
+"""Turns the listed servers into one spec for each replica."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _KINDS = {"llama-server": "llama.cpp", "vllm": "vllm", "sglang": "sglang", "olla
 
 
 @dataclass(frozen=True, repr=False)
-class Recipe:
+class Spec:
     """How to run one replica. `{device}` is filled in; `{port}` is chosen at each start."""
 
     name: str
@@ -81,20 +81,20 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:20]
 
 
-def recipes_for(servers: Sequence[Server]) -> list[Recipe]:
-    recipes: dict[str, Recipe] = {}
+def specs_for(servers: Sequence[Server]) -> list[Spec]:
+    specs: dict[str, Spec] = {}
     taken = {server.name for server in servers}
     for index, server in enumerate(servers):
         try:
             name = server.name or next(name for name in _default_names(server) if name not in taken)
             taken.add(name)
-            for recipe in _replicas(name, server):
-                _check(recipe)
-                if recipes.setdefault(recipe.name, recipe) is not recipe:
-                    raise ConfigError(f"there are two replicas named {recipe.name!r}.")
+            for spec in _replicas(name, server):
+                _check(spec)
+                if specs.setdefault(spec.name, spec) is not spec:
+                    raise ConfigError(f"there are two replicas named {spec.name!r}.")
         except ConfigError as error:
             raise ConfigError(f"servers[{index}]: {str(error).removeprefix('Backend.')}") from None
-    return list(recipes.values())
+    return list(specs.values())
 
 
 def _default_names(server: Server) -> Iterator[str]:
@@ -104,10 +104,10 @@ def _default_names(server: Server) -> Iterator[str]:
     yield ""
 
 
-def _replicas(name: str, server: Server) -> Iterator[Recipe]:
+def _replicas(name: str, server: Server) -> Iterator[Spec]:
     if not server.devices:
         env = {key: str(value) for key, value in server.env.items()}
-        yield Recipe(name, server, [str(word) for word in server.command], env, [], server.given())
+        yield Spec(name, server, [str(word) for word in server.command], env, [], server.stated())
     for entry in server.devices:
         device = entry if isinstance(entry, Device) else Device(id=entry)
         parts = [part.strip() for part in str(device.id).split(",")]
@@ -117,20 +117,20 @@ def _replicas(name: str, server: Server) -> Iterator[Recipe]:
         command = [str(word).replace("{device}", label) for word in (*server.command, *device.args)]
         env = {key: str(value).replace("{device}", label) for key, value in (server.env | device.env).items()}
         tags = {"tags": (server.tags or {}) | (device.tags or {})}
-        yield Recipe(f"{name}@{label}", server, command, env, parts, server.given() | device.given() | tags)
+        yield Spec(f"{name}@{label}", server, command, env, parts, server.stated() | device.stated() | tags)
 
 
-def _check(recipe: Recipe) -> None:
+def _check(spec: Spec) -> None:
     """The messages quote no word of the command, which may hold a key."""
-    words = [*recipe.command, *recipe.env.values()]
-    if not recipe.server.models:
+    words = [*spec.command, *spec.env.values()]
+    if not spec.server.models:
         raise ConfigError("models is empty. A server that is not running cannot be asked for them.")
-    if len(recipe.command) == 1 and re.search(r"\s(-|\{port\})", recipe.command[0]):
+    if len(spec.command) == 1 and re.search(r"\s(-|\{port\})", spec.command[0]):
         raise ConfigError('no shell reads the command, so give each word by itself: ["llama-server", "-m", ...].')
     if not any("{port}" in word for word in words):
         raise ConfigError('neither command nor env has "{port}", which tells the server where to listen.')
     if any("{device}" in word for word in words):
         raise ConfigError('"{device}" needs a list of devices, as in devices = [0, 1].')
-    if any("\0" in word for word in (*words, *recipe.env)) or any(not key or "=" in key for key in recipe.env):
+    if any("\0" in word for word in (*words, *spec.env)) or any(not key or "=" in key for key in spec.env):
         raise ConfigError("command and env can hold no NUL, and a variable needs a name with no '='.")
-    recipe.backend("127.0.0.1")
+    spec.backend("127.0.0.1")

@@ -24,67 +24,67 @@ import psutil
 ORPHAN_SECONDS = 2
 """The most time that a server gets to stop once its worker is gone."""
 UNKILLABLE_SECONDS = 30
-LONGEST_LINE = 16_384
+MAX_LINE_BYTES = 16_384
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _writing = threading.Lock()
 
 
 def main() -> None:
-    worker, line = os.getppid(), _hear()
+    worker, line = os.getppid(), _read_line()
     if not line:
         return
-    order = json.loads(line)
-    patience: float = order.pop("stop_timeout")
-    hurry = min(patience, ORPHAN_SECONDS)
+    request = json.loads(line)
+    stop_timeout: float = request.pop("stop_timeout")
+    orphan_timeout = min(stop_timeout, ORPHAN_SECONDS)
     stops: queue.SimpleQueue[float] = queue.SimpleQueue()
-    signal.signal(signal.SIGTERM, lambda number, frame: stops.put(patience))
+    signal.signal(signal.SIGTERM, lambda number, frame: stops.put(stop_timeout))
     try:
-        server = _start(order)
+        server = _start(request)
     except OSError as error:
-        return _tell("ended", f"could not be run: {error.strerror}".encode())
-    _tell("pid", b"%d" % server.pid)
-    relay = threading.Thread(target=_relay, args=(server.stdout,), daemon=True)
-    relay.start()
-    threading.Thread(target=lambda: stops.put(patience if _hear() else hurry), daemon=True).start()
+        return _report("ended", f"could not be run: {error.strerror}".encode())
+    _report("pid", b"%d" % server.pid)
+    forwarder = threading.Thread(target=_forward_output, args=(server.stdout,), daemon=True)
+    forwarder.start()
+    threading.Thread(target=lambda: stops.put(stop_timeout if _read_line() else orphan_timeout), daemon=True).start()
     # A fork of the worker would keep our input open, so watch the worker itself too.
     while stops.empty() and server.poll() is None and os.getppid() == worker:
-        _collect_orphans(server)
+        _reap_orphans(server)
         time.sleep(0.05)
-    _end_all(server, hurry if stops.empty() else stops.get(), worker)
-    relay.join(1)
-    _tell("ended", _describe(server.poll()).encode())
+    _stop_descendants(server, orphan_timeout if stops.empty() else stops.get(), worker)
+    forwarder.join(1)
+    _report("ended", _describe(server.poll()).encode())
 
 
-def _start(order: dict[str, Any]) -> subprocess.Popen[bytes]:
+def _start(request: dict[str, Any]) -> subprocess.Popen[bytes]:
     options: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     if sys.platform == "linux":
         prctl = ctypes.CDLL(None).prctl
         prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, and so can be found.
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # In case we are killed.
-    return subprocess.Popen(**order, **options)
+    return subprocess.Popen(**request, **options)
 
 
-def _end_all(server: subprocess.Popen[bytes], patience: float, worker: int) -> None:
-    deadline, family, asked = time.monotonic() + patience, set[psutil.Process](), False
-    while family := _alive(family | set(psutil.Process().children(recursive=True))):
+def _stop_descendants(server: subprocess.Popen[bytes], stop_timeout: float, worker: int) -> None:
+    deadline, descendants, terminated = time.monotonic() + stop_timeout, set[psutil.Process](), False
+    while descendants := _alive(descendants | set(psutil.Process().children(recursive=True))):
         if os.getppid() != worker:
             deadline = min(deadline, time.monotonic() + ORPHAN_SECONDS)
-        for process in family:
+        for process in descendants:
             with contextlib.suppress(psutil.Error):
                 if time.monotonic() >= deadline:
                     process.kill()
-                elif not asked:
+                elif not terminated:
                     process.terminate()
         if time.monotonic() > deadline + UNKILLABLE_SECONDS:
             break
-        asked = True
+        terminated = True
         time.sleep(0.02)
     server.poll()
-    _collect_orphans(server)
+    _reap_orphans(server)
 
 
-def _collect_orphans(server: subprocess.Popen[bytes]) -> None:
-    """Or each that has ended would stay as a zombie. The server's own status is left for `Popen`."""
+def _reap_orphans(server: subprocess.Popen[bytes]) -> None:
+    """Otherwise each would stay as a zombie. The server's own status is left for `Popen`."""
     if sys.platform == "linux":
         with contextlib.suppress(ChildProcessError):
             while (
@@ -103,18 +103,18 @@ def _alive(processes: set[psutil.Process]) -> set[psutil.Process]:
     return alive
 
 
-def _relay(output: IO[bytes]) -> None:
-    for piece in iter(functools.partial(output.readline, LONGEST_LINE), b""):
-        _tell("said", piece.rstrip(b"\r\n").rpartition(b"\r")[2])  # A progress bar redraws its line.
+def _forward_output(output: IO[bytes]) -> None:
+    for piece in iter(functools.partial(output.readline, MAX_LINE_BYTES), b""):
+        _report("said", piece.rstrip(b"\r\n").rpartition(b"\r")[2])  # A progress bar redraws its line.
 
 
-def _hear() -> bytes:
-    """Unbuffered, like `_tell`: Python cannot exit cleanly while a thread is inside one of its buffered streams."""
-    with open(0, "rb", buffering=0, closefd=False) as orders:
-        return orders.readline()
+def _read_line() -> bytes:
+    """Unbuffered, like `_report`: Python cannot exit cleanly while a thread is inside a buffered stream."""
+    with open(0, "rb", buffering=0, closefd=False) as stdin:
+        return stdin.readline()
 
 
-def _tell(kind: str, text: bytes) -> None:
+def _report(kind: str, text: bytes) -> None:
     line = b"%b %b\n" % (kind.encode(), text)
     with _writing, contextlib.suppress(OSError):
         while line:
