@@ -73,7 +73,7 @@ def started(plugins: tuple[str, ...], urls: list[str]) -> Iterator[Subject]:
 
 
 def measure(subject: Subject, seconds: int) -> dict[str, float]:
-    """Redis's figures include the worker's one beat a second."""
+    """Redis's figures include the worker's one lease renewal a second."""
     start = subject.work_in_redis()
     latency, _ = asyncio.run(loads.latency(subject.gateway.port, CALLS_A_SECOND, 1))
     loads.settle(subject.gateway)

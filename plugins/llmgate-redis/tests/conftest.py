@@ -12,7 +12,7 @@ from benchmarks.processes import free_port
 from llmgate import Gateway
 from llmgate.testing import Recorder, Rig, SimulatedServer, loopback_client, serve, until
 
-PATIENT = 20  # Seconds. A loaded machine must not look like an outage.
+LONG_TIMEOUT = 20  # Seconds. A loaded machine must not look like an outage.
 
 
 class RedisServer:
@@ -38,13 +38,13 @@ class RedisServer:
         self.process.wait()
 
     def plugin(self, **options):
-        return {"use": "redis", "url": self.url, "timeout": PATIENT, **options}
+        return {"use": "redis", "url": self.url, "timeout": LONG_TIMEOUT, **options}
 
     def held(self, namespace="llmgate"):
         """Slots and calls at once, of all workers."""
         return sum(map(int, self.client.hvals(f"{namespace}:1:held")))
 
-    def in_line(self):
+    def queued_workers(self):
         return "".join(self.client.hvals("llmgate:1:lines")).count('"worker"')
 
 
@@ -60,14 +60,14 @@ def store(tmp_path_factory):
 
 
 class Proxy:
-    """Stands between a worker and Redis, to count round trips and to cut or stall the line."""
+    """Stands between a worker and Redis, to count round trips and to cut or stall the connection."""
 
     def __init__(self, port):
         self.sent = []
         self.refusing = False
         self.passing = asyncio.Event()
         self.passing.set()
-        self.deaf = False
+        self.drops_messages = False
         self._port = port
         self._writers = []
         self._tasks = []
@@ -101,7 +101,7 @@ class Proxy:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             while data := await reader.read(1 << 20):
                 await self.passing.wait()
-                if not (self.deaf and b"$7\r\nmessage" in data):
+                if not (self.drops_messages and b"$7\r\nmessage" in data):
                     writer.write(data)
 
 
@@ -121,7 +121,7 @@ class Worker(Rig):
         return next(plugin.instance for plugin in self.gateway.plugins if plugin.name == "redis").status()
 
 
-class Fleet:
+class Cluster:
     """Gateways in this process that share simulated servers, and one Redis."""
 
     def __init__(self, store, stack):
@@ -162,13 +162,13 @@ class Fleet:
 
 
 @pytest.fixture
-async def fleet(store):
+async def cluster(store):
     async with contextlib.AsyncExitStack() as stack:
-        yield Fleet(store, stack)
+        yield Cluster(store, stack)
 
 
 @pytest.fixture
 def no_polling(monkeypatch):
-    """Turns off the scheduler's retry and the line's tidying, so that only Redis's word can move a waiter."""
+    """Turns off the scheduler's retry and the queue's timeout, so that only Redis's message can move a waiter."""
     monkeypatch.setattr("llmgate.builtin.slots.admission.ASK_AGAIN_SECONDS", 3600)
-    monkeypatch.setattr("llmgate_redis.lines._SILENCE_SECONDS", 3600)
+    monkeypatch.setattr("llmgate_redis.wait_queues._IDLE_SECONDS", 3600)

@@ -24,12 +24,12 @@ def answer(body):
 
 
 @pytest.fixture
-async def four(store, fleet, tmp_path):
+async def four(store, cluster, tmp_path):
     """The server, and the gateway's URL."""
-    server = await fleet.server(answer=answer, decode_rate=2000)
+    server = await cluster.server(answer=answer, decode_rate=2000)
     (tmp_path / "llmgate.toml").write_text(
         f"""
-        backends = [{{ url = "{fleet.sockets[0].url}", slots = 2 }}]
+        backends = [{{ url = "{cluster.sockets[0].url}", slots = 2 }}]
         plugins = [
             {{ use = "redis", url = "{store.url}", lease_seconds = {LEASE_SECONDS}, timeout = 20 }},
             {{ use = "log", enabled = false }},
@@ -54,14 +54,14 @@ async def connection_to(url, wanted=lambda worker: True):
         yield client, worker
 
 
-async def storm(url, count):
+async def run_load(url, count):
     """Every fifth call hangs up: at its first event, or wherever it is a moment after it was sent."""
     numbers, chance, served = iter(range(count)), random.Random(0), collections.Counter()
 
-    async def leave(patience):
+    async def leave(timeout):
         body = chat_body("Leaving", stream=True)
         with contextlib.suppress(TimeoutError):
-            async with loopback_client(url) as client, asyncio.timeout(patience):
+            async with loopback_client(url) as client, asyncio.timeout(timeout):
                 async with client.stream("POST", CHAT, json=body) as reply:
                     assert reply.status_code == 200
 
@@ -88,10 +88,11 @@ async def storm(url, count):
 @pytest.mark.slow
 async def test_500_calls_with_hang_ups_peak_at_2_and_again_after_redis_restarts(four, store):
     server, url = four
-    served = await storm(url, 500)
+    served = await run_load(url, 500)
     assert (server.peak, served.total(), len(served)) == (2, 400, 4)
-    assert server.hang_ups >= 40 and min(served.values()) > 50
-    await until(lambda: store.held() == store.in_line() == 0)
+    assert server.hang_ups >= 40
+    assert min(served.values()) > 50
+    await until(lambda: store.held() == store.queued_workers() == 0)
 
     hold = asyncio.Event()
     server.script(Answer(hold=hold))
@@ -103,7 +104,7 @@ async def test_500_calls_with_hang_ups_peak_at_2_and_again_after_redis_restarts(
         await until(lambda: store.client.zcard("llmgate:1:workers") == 4)
         assert store.held() == 1
         server.peak = 0
-        assert (await storm(url, 100)).total() == 80
+        assert (await run_load(url, 100)).total() == 80
         hold.set()
         assert (await survivor).content.endswith(b"data: [DONE]\n\n")
     assert server.peak == 2
@@ -113,15 +114,15 @@ async def test_500_calls_with_hang_ups_peak_at_2_and_again_after_redis_restarts(
 async def test_a_killed_workers_slots_return_within_the_lease_time(four, store):
     server, url = four
     server.script(Answer(hold=asyncio.Event()))
-    async with connection_to(url) as (doomed, victim), connection_to(url, lambda w: w != victim) as (client, _):
-        lost = asyncio.create_task(doomed.post(CHAT, json=chat_body(n=2)))
+    async with connection_to(url) as (victims_client, victim), connection_to(url, lambda w: w != victim) as (client, _):
+        lost = asyncio.create_task(victims_client.post(CHAT, json=chat_body(n=2)))
         await until(lambda: server.active == 2)
         assert store.held() == 2
         os.kill(victim, signal.SIGKILL)
         killed = time.time()
         await asyncio.gather(lost, return_exceptions=True)
         [holder] = [key.rpartition(":")[2] for key in store.client.keys("llmgate:1:held:*")]
-        # The next beat of any other worker, at most a second later, frees the slots.
+        # The next lease renewal of any other worker, at most a second later, frees the slots.
         assert store.client.zscore("llmgate:1:workers", holder) / 1000 + 1 <= killed + LEASE_SECONDS + 0.01
         assert (await client.post(CHAT, json=chat_body(n=2))).status_code == 200
         assert not store.client.exists(f"llmgate:1:held:{holder}")

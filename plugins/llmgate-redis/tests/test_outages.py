@@ -16,17 +16,17 @@ async def connected(workers, wanted=True):
     await until(lambda: all(worker.report["connected"] is wanted for worker in workers))
 
 
-def standing(worker):
+def permanent_memos(worker):
     memos = {}
     worker.gateway.stores.follow("", memos.__setitem__)()
     return memos
 
 
 @pytest.mark.parametrize("policy", ["share", "refuse"])
-async def test_a_running_stream_goes_on(fleet, store, policy):
+async def test_a_running_stream_goes_on(cluster, store, policy):
     hold = asyncio.Event()
-    server = await fleet.server(1, Answer("one two three", after=1, hold=hold))
-    worker = await fleet.worker({"use": "limits", "tokens_per_minute": 9999}, on_outage=policy)
+    server = await cluster.server(1, Answer("one two three", after=1, hold=hold))
+    worker = await cluster.worker({"use": "limits", "tokens_per_minute": 9999}, on_outage=policy)
     call = asyncio.create_task(worker.chat(stream=True))
     await until(lambda: server.active)
     store.kill()
@@ -37,10 +37,10 @@ async def test_a_running_stream_goes_on(fleet, store, policy):
 
 
 @pytest.mark.parametrize(("limit", "share"), [(5, 2), (1, 1)])
-async def test_each_worker_takes_a_share_of_at_least_one_slot(fleet, store, caplog, limit, share):
+async def test_each_worker_takes_a_share_of_at_least_one_slot(cluster, store, caplog, limit, share):
     hold = asyncio.Event()
-    server = await fleet.server(limit, Answer(hold=hold))
-    workers = await fleet.workers(2, **QUICK)
+    server = await cluster.server(limit, Answer(hold=hold))
+    workers = await cluster.workers(2, **QUICK)
     store.kill()
     calls = [asyncio.create_task(worker.chat()) for worker in workers for _ in range(4)]
     for worker in workers:
@@ -54,21 +54,21 @@ async def test_each_worker_takes_a_share_of_at_least_one_slot(fleet, store, capl
     assert workers[0].report["connected"] is False
 
 
-async def test_a_call_wider_than_the_share_still_runs(fleet, store):
-    server = await fleet.server(slots=2)
-    worker, _ = await fleet.workers(2, **QUICK)
+async def test_a_call_wider_than_the_share_still_runs(cluster, store):
+    server = await cluster.server(slots=2)
+    worker, _ = await cluster.workers(2, **QUICK)
     store.kill()
     assert ((await worker.chat(n=2, best_of=2)).status_code, server.peak) == (200, 2)
 
 
-async def test_refusing_turns_away_new_and_waiting_calls_until_redis_is_back(fleet, store, no_polling):
-    server, hold = await fleet.server(slots=1), asyncio.Event()
-    workers = one, other = await fleet.worker(on_outage="refuse"), await fleet.worker(on_outage="refuse")
+async def test_refusing_turns_away_new_and_waiting_calls_until_redis_is_back(cluster, store, no_polling):
+    server, hold = await cluster.server(slots=1), asyncio.Event()
+    workers = one, other = await cluster.worker(on_outage="refuse"), await cluster.worker(on_outage="refuse")
     server.script(Answer(hold=hold))
     running = asyncio.create_task(one.chat())
     await until(lambda: server.active)
     waiting = asyncio.create_task(other.chat())
-    await until(store.in_line)
+    await until(store.queued_workers)
     store.kill()
     for reply in (await waiting, await other.chat()):
         assert (reply.status_code, reply.json()["error"]["code"]) == (503, "store_unavailable")
@@ -82,9 +82,9 @@ async def test_refusing_turns_away_new_and_waiting_calls_until_redis_is_back(fle
     assert (await other.chat()).status_code == 200
 
 
-async def test_a_redis_that_hangs_is_an_outage_too(fleet, store, proxy):
-    await fleet.server(slots=1)
-    worker = await fleet.worker(url=proxy.url, timeout=0.7)
+async def test_a_redis_that_hangs_is_an_outage_too(cluster, store, proxy):
+    await cluster.server(slots=1)
+    worker = await cluster.worker(url=proxy.url, timeout=0.7)
     proxy.passing.clear()
     assert (await worker.chat()).status_code == 200
     assert worker.report["problem"] == "no answer in time"
@@ -93,9 +93,9 @@ async def test_a_redis_that_hangs_is_an_outage_too(fleet, store, proxy):
     await until(lambda: not store.held())  # Redis had granted the slot, though its answer never came.
 
 
-async def test_a_redis_that_is_out_of_memory_is_an_outage_too(fleet, store):
-    await fleet.server(slots=1)
-    worker = await fleet.worker()
+async def test_a_redis_that_is_out_of_memory_is_an_outage_too(cluster, store):
+    await cluster.server(slots=1)
+    worker = await cluster.worker()
     store.client.config_set("maxmemory", 1)
     assert (await worker.chat()).status_code == 200
     assert "maxmemory" in worker.report["problem"]
@@ -104,9 +104,9 @@ async def test_a_redis_that_is_out_of_memory_is_an_outage_too(fleet, store):
 
 
 @pytest.mark.parametrize("command", ["CLIENT KILL TYPE normal", "CLIENT KILL TYPE pubsub", "SCRIPT FLUSH", "FLUSHALL"])
-async def test_what_a_new_connection_cures_is_no_outage(fleet, store, command):
-    server, hold = await fleet.server(slots=2), asyncio.Event()
-    worker = await fleet.worker(on_outage="refuse")
+async def test_what_a_new_connection_cures_is_no_outage(cluster, store, command):
+    server, hold = await cluster.server(slots=2), asyncio.Event()
+    worker = await cluster.worker(on_outage="refuse")
     server.script(Answer(hold=hold))
     running = asyncio.create_task(worker.chat())
     await until(lambda: server.active)
@@ -117,16 +117,16 @@ async def test_what_a_new_connection_cures_is_no_outage(fleet, store, command):
     assert ((await running).status_code, worker.report["outages"]) == (200, 0)
 
 
-async def test_a_subscription_that_has_gone_silent_is_made_again(fleet, proxy):
-    deaf, other = await fleet.worker(url=proxy.url, lease_seconds=1, timeout=1), await fleet.worker()
-    proxy.deaf = True
+async def test_a_subscription_that_has_gone_silent_is_made_again(cluster, proxy):
+    cut_off, other = await cluster.worker(url=proxy.url, lease_seconds=1, timeout=1), await cluster.worker()
+    proxy.drops_messages = True
     await other.gateway.stores.memos.put("key", b"value")
-    await until(lambda: standing(deaf) == {"key": b"value"})
+    await until(lambda: permanent_memos(cut_off) == {"key": b"value"})
 
 
-async def test_an_empty_redis_grants_nothing_until_the_workers_have_said_what_they_hold(fleet, store, proxy):
-    await fleet.server()
-    workers = slow, quick = await fleet.worker(url=proxy.url), await fleet.worker()
+async def test_an_empty_redis_grants_nothing_until_the_workers_have_said_what_they_hold(cluster, store, proxy):
+    await cluster.server()
+    workers = slow, quick = await cluster.worker(url=proxy.url), await cluster.worker()
 
     async def take(worker):
         return await worker.gateway.stores.slots.acquire(Lease(worker.gateway.pool.get("a")), None, 2)
@@ -143,18 +143,18 @@ async def test_an_empty_redis_grants_nothing_until_the_workers_have_said_what_th
     assert [await take(quick), await take(quick)] == [1, 0]
 
 
-async def test_a_worker_that_never_comes_back_holds_nobody_up_for_long(fleet, store, proxy):
-    await fleet.server(slots=2)
-    _, survivor = await fleet.worker(url=proxy.url), await fleet.worker()
+async def test_a_worker_that_never_comes_back_holds_nobody_up_for_long(cluster, store, proxy):
+    await cluster.server(slots=2)
+    _, survivor = await cluster.worker(url=proxy.url), await cluster.worker()
     proxy.cut()
     store.client.flushall()
     assert (await survivor.chat()).status_code == 200
 
 
-async def test_a_worker_that_is_cut_off_loses_its_slots_and_claims_them_again(fleet, store, proxy):
-    await fleet.server()
-    gateway = (await fleet.worker(url=proxy.url, lease_seconds=1)).gateway
-    await fleet.worker(lease_seconds=1)
+async def test_a_worker_that_is_cut_off_loses_its_slots_and_claims_them_again(cluster, store, proxy):
+    await cluster.server()
+    gateway = (await cluster.worker(url=proxy.url, lease_seconds=1)).gateway
+    await cluster.worker(lease_seconds=1)
     assert await gateway.stores.slots.acquire(Lease(gateway.pool.get("a"), 2), None, 2) == 2
     proxy.cut()
     await until(lambda: store.held() == 0)
@@ -163,9 +163,9 @@ async def test_a_worker_that_is_cut_off_loses_its_slots_and_claims_them_again(fl
 
 
 @pytest.mark.parametrize("emptied", [True, False])
-async def test_rate_counts_are_shared_out_and_then_rebuilt(fleet, store, proxy, emptied):
-    await fleet.server()
-    workers = await fleet.workers(2, {"use": "limits", "calls_per_minute": 12}, url=proxy.url, **QUICK)
+async def test_rate_counts_are_shared_out_and_then_rebuilt(cluster, store, proxy, emptied):
+    await cluster.server()
+    workers = await cluster.workers(2, {"use": "limits", "calls_per_minute": 12}, url=proxy.url, **QUICK)
 
     async def left(worker):
         reply = await worker.chat()
@@ -182,16 +182,17 @@ async def test_rate_counts_are_shared_out_and_then_rebuilt(fleet, store, proxy, 
     assert await left(workers[0]) == 3
 
 
-async def test_many_callers_counts_are_rebuilt_in_several_batches(fleet, store):
-    rates = (await fleet.worker()).gateway.stores.rates
-    assert all(await asyncio.gather(*(rates.reserve(Hold({Quota(f"{n}", 9, 600): 7})) for n in range(4500))))
+async def test_many_callers_counts_are_rebuilt_in_several_batches(cluster, store):
+    rates = (await cluster.worker()).gateway.stores.rates
+    granted = await asyncio.gather(*(rates.reserve(Hold({Quota(f"{n}", 9, 600): 7})) for n in range(4500)))
+    assert [n for n in range(4500) if not granted[n]] == []
     store.client.flushall()
     await until(lambda: store.client.dbsize() >= 4502 and len(store.client.keys("*:quota:*")) == 4500)
     assert store.client.hget("llmgate:1:quota:4499", "count") == "7"
 
 
-async def test_standing_memos_outlast_an_empty_restart_and_an_old_snapshot(fleet, store):
-    worker = await fleet.worker()
+async def test_permanent_memos_outlast_an_empty_restart_and_an_old_snapshot(cluster, store):
+    worker = await cluster.worker()
     memos = worker.gateway.stores.memos
     await memos.put("removed", b"old")
     await memos.put("changed", b"old")
@@ -205,31 +206,31 @@ async def test_standing_memos_outlast_an_empty_restart_and_an_old_snapshot(fleet
         store.start()
         await connected([worker])
         expected = {"changed": b"new"} if snapshot else {"removed": b"old", "changed": b"old"}
-        assert standing(await fleet.worker()) == standing(worker) == expected
+        assert permanent_memos(await cluster.worker()) == permanent_memos(worker) == expected
 
 
-async def test_a_worker_that_missed_a_removal_does_not_undo_it(fleet, proxy):
-    absent, present = await fleet.worker(url=proxy.url), await fleet.worker()
+async def test_a_worker_that_missed_a_removal_does_not_undo_it(cluster, proxy):
+    absent, present = await cluster.worker(url=proxy.url), await cluster.worker()
     await absent.gateway.stores.memos.put("drain", b"1")
     proxy.cut()
     await present.gateway.stores.memos.put("drain", None)
     proxy.refusing = False
-    await until(lambda: standing(absent) == {})
-    assert standing(await fleet.worker()) == {}
+    await until(lambda: permanent_memos(absent) == {})
+    assert permanent_memos(await cluster.worker()) == {}
 
 
-async def test_only_a_standing_memo_fails_while_redis_is_away(fleet, store):
-    worker = await fleet.worker(on_outage="refuse")
+async def test_only_a_permanent_memo_fails_while_redis_is_away(cluster, store):
+    worker = await cluster.worker(on_outage="refuse")
     memos = worker.gateway.stores.memos
     store.kill()
     await memos.put("follow-up", b"a", 60)
     assert (await memos.get("follow-up"), await memos.get("unknown")) == (b"a", None)
     with pytest.raises(GatewayError) as refusal:
         await memos.put("drain", b"1")
-    assert (refusal.value.status, standing(worker)) == (503, {})
+    assert (refusal.value.status, permanent_memos(worker)) == (503, {})
     store.start()
     await connected([worker])
-    assert await (await fleet.worker()).gateway.stores.memos.get("follow-up") == b"a"
+    assert await (await cluster.worker()).gateway.stores.memos.get("follow-up") == b"a"
 
 
 DAILY = Quota("tokens", 100_000, 86400)
@@ -241,8 +242,8 @@ async def counted(worker):
     return hold.counts[DAILY][0]
 
 
-async def test_a_first_reservation_whose_answer_was_lost_counts_once(fleet, store, proxy):
-    worker = await fleet.worker(url=proxy.url)
+async def test_a_first_reservation_whose_answer_was_lost_counts_once(cluster, store, proxy):
+    worker = await cluster.worker(url=proxy.url)
     proxy.passing.clear()
     reserving = asyncio.create_task(worker.gateway.stores.rates.reserve(Hold({DAILY: 40_000})))
     await until(lambda: store.client.keys("*quota*"))
@@ -253,8 +254,8 @@ async def test_a_first_reservation_whose_answer_was_lost_counts_once(fleet, stor
     assert await counted(worker) == 40_000
 
 
-async def test_reservations_from_an_outage_are_refunded_after_it(fleet, store):
-    workers = await fleet.workers(2, **QUICK)
+async def test_reservations_from_an_outage_are_refunded_after_it(cluster, store):
+    workers = await cluster.workers(2, **QUICK)
     store.kill()
     await connected(workers, False)
     holds = [Hold({DAILY: 30_000}) for _ in workers]

@@ -29,7 +29,7 @@ def turns(seed, count):
     return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(words)]
 
 
-async def heard_by_all(worker, workers):
+async def wait_for_hints(worker, workers):
     """Hints go in order, so once this one has come, all before it have."""
     key = random.getrandbits(64)
     worker.gateway.stores.hints.put([key], "marker", 1)
@@ -38,10 +38,10 @@ async def heard_by_all(worker, workers):
 
 
 @pytest.mark.parametrize("seed", range(3))
-async def test_the_limit_holds_and_nobody_is_left_waiting_without_polling(fleet, store, no_polling, seed):
+async def test_the_limit_holds_and_nobody_is_left_waiting_without_polling(cluster, store, no_polling, seed):
     chance = random.Random(seed)
-    servers = [await fleet.server(slots, lambda body: Answer(delay=chance.random() / 200)) for slots in (2, 3)]
-    workers = [await fleet.worker() for _ in range(3)]
+    servers = [await cluster.server(slots, lambda body: Answer(delay=chance.random() / 200)) for slots in (2, 3)]
+    workers = [await cluster.worker() for _ in range(3)]
 
     async def client():
         for _ in range(12):
@@ -56,34 +56,34 @@ async def test_the_limit_holds_and_nobody_is_left_waiting_without_polling(fleet,
     async with asyncio.timeout(60):
         await asyncio.gather(*(client() for _ in range(12)))
     assert [server.peak for server in servers] == [2, 3]
-    await until(lambda: store.held() == store.in_line() == 0)
+    await until(lambda: store.held() == store.queued_workers() == 0)
     assert [worker.report["slots_held"] for worker in workers] == [0, 0, 0]
 
 
-async def test_workers_take_turns_however_many_calls_each_has(fleet, store, no_polling):
-    server, hold = await fleet.server(slots=1), asyncio.Event()
-    busy, second, third = [await fleet.worker() for _ in range(3)]
+async def test_workers_take_turns_however_many_calls_each_has(cluster, store, no_polling):
+    server, hold = await cluster.server(slots=1), asyncio.Event()
+    busy, second, third = [await cluster.worker() for _ in range(3)]
     server.script(Answer(hold=hold))
     calls = [asyncio.create_task(submit(busy, "busy")) for _ in range(20)]
     await until(lambda: server.active)
     calls += [asyncio.create_task(submit(second, "second")) for _ in range(2)]
-    await until(lambda: store.in_line() == 1)
+    await until(lambda: store.queued_workers() == 1)
     calls += [asyncio.create_task(submit(third, "third"))]
-    await until(lambda: store.in_line() == 2)
+    await until(lambda: store.queued_workers() == 2)
     hold.set()
     await asyncio.gather(*calls)
     assert order_at(server)[:3] == ["busy", "second", "third"]
     assert order_at(server)[:6].count("second") == 2
 
 
-async def test_a_wide_call_is_not_starved_by_another_workers_narrow_ones(fleet, store, no_polling):
-    server, holds = await fleet.server(slots=2), [asyncio.Event(), asyncio.Event()]
-    narrow, wide = await fleet.worker(), await fleet.worker()
+async def test_a_wide_call_is_not_starved_by_another_workers_narrow_ones(cluster, store, no_polling):
+    server, holds = await cluster.server(slots=2), [asyncio.Event(), asyncio.Event()]
+    narrow, wide = await cluster.worker(), await cluster.worker()
     server.script(*(Answer(hold=hold) for hold in holds))
     calls = [asyncio.create_task(submit(narrow, "narrow")) for _ in range(10)]
     await until(lambda: server.active == 2)
     calls.append(asyncio.create_task(submit(wide, "wide", **WIDE)))
-    await until(store.in_line)
+    await until(store.queued_workers)
     holds[0].set()
     await until(lambda: '"needs":2' in str(store.client.hvals("llmgate:1:lines")))
     holds[1].set()
@@ -91,31 +91,31 @@ async def test_a_wide_call_is_not_starved_by_another_workers_narrow_ones(fleet, 
     assert order_at(server).index("wide") == 2
 
 
-async def test_a_worker_whose_waiter_hung_up_passes_its_turn_on(fleet, store, no_polling):
-    server, hold = await fleet.server(slots=1), asyncio.Event()
-    workers, calls = [await fleet.worker() for _ in range(3)], []
+async def test_a_worker_whose_waiter_hung_up_passes_its_turn_on(cluster, store, no_polling):
+    server, hold = await cluster.server(slots=1), asyncio.Event()
+    workers, calls = [await cluster.worker() for _ in range(3)], []
     server.script(Answer(hold=hold))
     for number, worker in enumerate(workers):
         calls.append(asyncio.create_task(submit(worker)))
-        await until(lambda number=number: server.active and store.in_line() == number)
+        await until(lambda number=number: server.active and store.queued_workers() == number)
     await hang_up(calls[1])
     hold.set()
     assert await asyncio.wait_for(calls[2], 10) == await calls[0] == 200
 
 
-async def test_a_call_takes_the_backend_that_another_worker_has_not_filled(fleet):
-    first, _ = await fleet.server(1, Answer(hold=asyncio.Event())), await fleet.server(slots=1)
-    one, other = await fleet.worker(), await fleet.worker()
+async def test_a_call_takes_the_backend_that_another_worker_has_not_filled(cluster):
+    first, _ = await cluster.server(1, Answer(hold=asyncio.Event())), await cluster.server(slots=1)
+    one, other = await cluster.worker(), await cluster.worker()
     running = asyncio.create_task(one.chat("one"))
     await until(lambda: first.active)
     assert (await other.chat("other")).headers["x-llmgate-backend"] == "b"
     await hang_up(running)
 
 
-async def test_models_namespaces_and_databases_are_counted_apart(fleet, store):
-    await fleet.server()
+async def test_models_namespaces_and_databases_are_counted_apart(cluster, store):
+    await cluster.server()
     places = [{}, {}, {"namespace": "other"}, {"url": f"{store.url}/3"}]
-    gateways = [(await fleet.worker(**place)).gateway for place in places]
+    gateways = [(await cluster.worker(**place)).gateway for place in places]
 
     async def take(gateway, model):
         return await gateway.stores.slots.acquire(Lease(gateway.pool.get("a")), model, 1)
@@ -131,9 +131,9 @@ async def test_models_namespaces_and_databases_are_counted_apart(fleet, store):
     assert {tuple(key.split(":")[:2]) for key in store.client.keys("*")} == {("llmgate", "1"), ("other", "1")}
 
 
-async def test_what_redis_grants_to_a_cancelled_call_is_given_back(fleet, store, proxy):
-    await fleet.server()
-    gateway = (await fleet.worker(url=proxy.url)).gateway
+async def test_what_redis_grants_to_a_cancelled_call_is_given_back(cluster, store, proxy):
+    await cluster.server()
+    gateway = (await cluster.worker(url=proxy.url)).gateway
     lease, hold = Lease(gateway.pool.get("a")), Hold({Quota("held", 5): 1, Quota("rate", 5, 60): 3})
     proxy.passing.clear()
     asking = asyncio.gather(gateway.stores.slots.acquire(lease, None, 1), gateway.stores.rates.reserve(hold))
@@ -147,9 +147,9 @@ async def test_what_redis_grants_to_a_cancelled_call_is_given_back(fleet, store,
     assert store.client.hget("llmgate:1:quota:rate", "count") == "0"
 
 
-async def test_a_call_keeps_its_slot_for_longer_than_a_lease(fleet, store):
-    server, hold = await fleet.server(slots=1), asyncio.Event()
-    one, other = await fleet.worker(lease_seconds=2), await fleet.worker(lease_seconds=2)
+async def test_a_call_keeps_its_slot_for_longer_than_a_lease(cluster, store):
+    server, hold = await cluster.server(slots=1), asyncio.Event()
+    one, other = await cluster.worker(lease_seconds=2), await cluster.worker(lease_seconds=2)
     server.script(Answer(hold=hold))
     calls = [asyncio.create_task(submit(one))]
     await until(lambda: server.active)
@@ -165,10 +165,10 @@ async def test_a_call_keeps_its_slot_for_longer_than_a_lease(fleet, store):
     assert (await asyncio.gather(*calls), server.peak) == ([200, 200], 1)
 
 
-async def test_a_callers_limits_count_every_workers_calls(fleet, store):
-    server, hold = await fleet.server(), asyncio.Event()
+async def test_a_callers_limits_count_every_workers_calls(cluster, store):
+    server, hold = await cluster.server(), asyncio.Event()
     limits = {"use": "limits", "calls_per_minute": 5, "calls_at_once": 1}
-    workers = [await fleet.worker(limits), await fleet.worker(limits)]
+    workers = [await cluster.worker(limits), await cluster.worker(limits)]
     server.script(Answer(hold=hold))
     running = asyncio.create_task(workers[0].chat())
     await until(lambda: server.active)
@@ -182,47 +182,47 @@ async def test_a_callers_limits_count_every_workers_calls(fleet, store):
     assert 1 <= int(replies[-1].headers["retry-after"]) <= 60
 
 
-async def test_a_conversation_stays_on_its_backend_whichever_worker_gets_each_turn(fleet):
+async def test_a_conversation_stays_on_its_backend_whichever_worker_gets_each_turn(cluster):
     for _ in range(3):
-        await fleet.server()
-    workers = [await fleet.worker(), await fleet.worker()]
+        await cluster.server()
+    workers = [await cluster.worker(), await cluster.worker()]
 
     async def turn(worker, seed, count):
         reply = await worker.chat(messages=turns(seed, count))
-        await heard_by_all(worker, workers)
+        await wait_for_hints(worker, workers)
         return reply.headers["x-llmgate-backend"]
 
     homes = [await turn(workers[0], seed, 1) for seed in range(6)]
     assert sorted(homes) == [*"aabbcc"]
     for count, worker in ((2, 1), (3, 2), (4, 0)):
         if worker == len(workers):
-            workers.append(await fleet.worker())  # It starts with the recent hints.
+            workers.append(await cluster.worker())  # It starts with the recent hints.
         for seed in random.Random(count).sample(range(6), 6):
             assert await turn(workers[worker], seed, count) == homes[seed]
             assert workers[worker].records[-1].attempts[0].reason == "holds the conversation"
 
 
-async def test_a_quiet_workers_hints_are_good_at_a_busy_one_that_has_seen_the_backend_restart(fleet):
-    await fleet.server(), await fleet.server()
-    workers = busy, quiet = await fleet.worker(), await fleet.worker()
+async def test_a_quiet_workers_hints_are_good_at_a_busy_one_that_has_seen_the_backend_restart(cluster):
+    await cluster.server(), await cluster.server()
+    workers = busy, quiet = await cluster.worker(), await cluster.worker()
     for seed in range(4):
         await busy.chat(messages=turns(seed, 5))
     for backend in busy.gateway.pool:
         backend.evictions += 1
     for seed in range(4, 6):
         await busy.chat(messages=turns(seed, 1))
-    await heard_by_all(busy, workers)
+    await wait_for_hints(busy, workers)
     await quiet.chat(messages=turns("new", 1))
-    await heard_by_all(quiet, workers)
+    await wait_for_hints(quiet, workers)
     await busy.chat(messages=turns("new", 2))
     attempt = busy.records[-1].attempts[0]
     assert (attempt.backend, attempt.reason) == (quiet.records[-1].backend, "holds the conversation")
 
 
-async def test_an_admins_changes_reach_running_workers_and_later_ones(fleet):
-    await fleet.server(), await fleet.server()
-    added = fleet.backends.pop()
-    one, other = await fleet.worker(ADMIN), await fleet.worker(ADMIN)
+async def test_an_admins_changes_reach_running_workers_and_later_ones(cluster):
+    await cluster.server(), await cluster.server()
+    added = cluster.backends.pop()
+    one, other = await cluster.worker(ADMIN), await cluster.worker(ADMIN)
 
     def states(worker):
         return {backend.name: backend.state for backend in worker.gateway.pool}
@@ -230,7 +230,7 @@ async def test_an_admins_changes_reach_running_workers_and_later_ones(fleet):
     assert (await one.client.post("/admin/backends", json=added, headers=AS_ADMIN)).status_code == 201
     assert (await one.client.post("/admin/backends/a/drain", headers=AS_ADMIN)).json()["state"] == "draining"
     await until(lambda: states(other) == {"a": "draining", "b": "ready"})
-    late = await fleet.worker(ADMIN)
+    late = await cluster.worker(ADMIN)
     assert states(late) == {"a": "draining", "b": "ready"}
     assert (await late.chat(headers=AS_ADMIN)).headers["x-llmgate-backend"] == "b"
     await late.client.delete("/admin/backends/a/drain", headers=AS_ADMIN)
@@ -238,9 +238,9 @@ async def test_an_admins_changes_reach_running_workers_and_later_ones(fleet):
     await until(lambda: states(one) == states(other) == {"a": "ready"})
 
 
-async def test_a_follow_up_finds_its_response_through_another_worker(fleet):
-    await fleet.server(), await fleet.server()
-    one, other = await fleet.worker(ADMIN), await fleet.worker(ADMIN)
+async def test_a_follow_up_finds_its_response_through_another_worker(cluster):
+    await cluster.server(), await cluster.server()
+    one, other = await cluster.worker(ADMIN), await cluster.worker(ADMIN)
     for number in range(2):
         first = await one.client.post("/v1/responses", json={"model": "sim", "input": f"{number}"}, headers=AS_ADMIN)
         body = {"model": "sim", "input": "And?", "previous_response_id": first.json()["id"]}
@@ -254,23 +254,23 @@ async def test_a_follow_up_finds_its_response_through_another_worker(fleet):
     ids=["alone", "with limits"],
 )
 @pytest.mark.parametrize("stream", [False, True])
-async def test_round_trips_for_a_call_when_nothing_waits(fleet, store, proxy, plugins, trips, stream):
-    await fleet.server(slots=2), await fleet.server(slots=2)
-    worker = await fleet.worker(*plugins, url=proxy.url)
+async def test_round_trips_for_a_call_when_nothing_waits(cluster, store, proxy, plugins, trips, stream):
+    await cluster.server(slots=2), await cluster.server(slots=2)
+    worker = await cluster.worker(*plugins, url=proxy.url)
     proxy.sent.clear()
     for number in range(10):
         assert (await worker.chat(f"Call {number}", stream=stream)).status_code == 200
         await until(lambda: not store.held())
     for_calls = [data for data in proxy.sent if any(word in data for word in (b'"take"', b'"hold"', b'"reserve"'))]
     assert len(for_calls) == 10 * trips
-    assert all(b'"beat"' in data for data in proxy.sent if data not in for_calls)
-    assert all(data.count(b"EVALSHA") == 1 for data in proxy.sent)
+    assert [data for data in proxy.sent if data not in for_calls and b'"beat"' not in data] == []
+    assert {data.count(b"EVALSHA") for data in proxy.sent} == {1}
     assert store.client.llen("llmgate:1:hints") == 10
 
 
-async def test_round_trips_that_the_responses_api_adds(fleet, store, proxy):
-    await fleet.server(slots=2), await fleet.server(slots=2)
-    worker, body = await fleet.worker(url=proxy.url), {"model": "sim", "input": "Hello"}
+async def test_round_trips_that_the_responses_api_adds(cluster, store, proxy):
+    await cluster.server(slots=2), await cluster.server(slots=2)
+    worker, body = await cluster.worker(url=proxy.url), {"model": "sim", "input": "Hello"}
     for trips in (3, 5):
         proxy.sent.clear()
         body["previous_response_id"] = (await worker.client.post("/v1/responses", json=body)).json()["id"]
@@ -278,8 +278,8 @@ async def test_round_trips_that_the_responses_api_adds(fleet, store, proxy):
         assert sum(bool(re.search(rb'"(take|hold|remember|recall)"', data)) for data in proxy.sent) == trips
 
 
-async def test_calls_that_come_together_share_a_round_trip(fleet, proxy):
-    await fleet.server(slots=50)
-    worker = await fleet.worker(url=proxy.url)
+async def test_calls_that_come_together_share_a_round_trip(cluster, proxy):
+    await cluster.server(slots=50)
+    worker = await cluster.worker(url=proxy.url)
     assert await asyncio.gather(*(submit(worker) for _ in range(50))) == [200] * 50
     assert [data.count(b'"take"') for data in proxy.sent if b'"take"' in data] == [50]

@@ -90,12 +90,12 @@ async def test_settling_counts_what_was_used_once_and_frees_what_was_held(stores
 
 async def test_a_window_that_has_ended_gives_no_refund_but_is_charged_an_excess(stores):
     quota = Quota("brief", 100, 0.2)
-    frugal, lavish = await reserved(stores, {quota: 50}), await reserved(stores, {quota: 10})
+    under, over = await reserved(stores, {quota: 50}), await reserved(stores, {quota: 10})
     await eventually(lambda: count_of(stores, quota), 0)
     quota_now = Quota("brief", 100, 60)
     await reserved(stores, {quota_now: 30})
-    stores.rates.settle(frugal, {quota: 0})
-    stores.rates.settle(lavish, {quota: 15})
+    stores.rates.settle(under, {quota: 0})
+    stores.rates.settle(over, {quota: 15})
     assert await count_of(stores, quota_now) == 35
 
 
@@ -148,7 +148,7 @@ async def test_a_memo_with_seconds_expires(stores):
     await eventually(lambda: stores.memos.get("key"), None)
 
 
-async def test_followers_have_heard_of_a_standing_memo_when_put_returns(stores):
+async def test_followers_have_heard_of_a_permanent_memo_when_put_returns(stores):
     heard = []
     await stores.memos.put("x/early", b"1")
     stores.follow("x/", lambda *memo: heard.append(memo))

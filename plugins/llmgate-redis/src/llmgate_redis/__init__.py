@@ -12,7 +12,7 @@ from msgspec import Meta
 from llmgate import ConfigError, Gateway, checked, hookimpl
 from llmgate_redis.options import Options
 from llmgate_redis.server import Server
-from llmgate_redis.shared import SharedState
+from llmgate_redis.stores import RedisStores
 
 __all__ = ["Redis"]
 
@@ -34,16 +34,16 @@ class Redis:
         if not re.fullmatch(r"[\w.-]{1,100}", namespace, re.ASCII):
             raise ConfigError("namespace must be 1 to 100 letters, digits, dots, dashes or underscores.")
         self._options = Options(Server(url), namespace, lease_seconds, timeout, on_outage)
-        self._shared: SharedState | None = None
+        self._stores: RedisStores | None = None
 
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        self._shared = SharedState.of(gateway, self._options)
-        async with self._shared.using(self._options):
+        self._stores = RedisStores.of(gateway, self._options)
+        async with self._stores.using(self._options):
             yield
 
     @hookimpl
     def status(self) -> dict[str, Any]:
         where = {"address": self._options.server.address, "namespace": self._options.namespace}
-        return where | (self._shared.status() if self._shared else {"connected": False})
+        return where | (self._stores.status() if self._stores else {"connected": False})

@@ -26,5 +26,5 @@ class Options(Struct, frozen=True, eq=False):
         return f"{self.key_prefix}{self.server.database}:"
 
     @property
-    def beat_seconds(self) -> float:
+    def renew_seconds(self) -> float:
         return min(self.lease_seconds / 5, 1)

@@ -1,4 +1,4 @@
-"""Where Redis is. The URL may hold a password, so only `address` and `explain` are for showing."""
+"""Where Redis is. The URL may hold a password, so show only `address` and `describe_error`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _BAD_URL = (
     "url must be like redis://user:password@host:6379/0, rediss://host or unix:///path, "
     "with a password's special characters percent-encoded, and only redis-py's connection options after a `?`."
 )
-# The link keeps its own time, and reads replies as RESP2's bytes.
+# The client has its own timeouts, and reads replies as RESP2's bytes.
 _FIXED = {"protocol": 2, "decode_responses": False, "socket_timeout": None, "health_check_interval": 0}
 
 
@@ -41,13 +41,13 @@ class Server:
         finally:
             await connection.disconnect(nowait=True)
 
-    def explain(self, error: Exception) -> str:
+    def describe_error(self, error: Exception) -> str:
         """Redis quotes the arguments of a command that it does not know, and `AUTH` may be one."""
-        said = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
-        said = said.partition(", with args")[0]
+        message = "no answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__
+        message = message.partition(", with args")[0]
         if password := self._settings.get("password"):
-            said = said.replace(password, "***")
-        return said.rstrip(".")
+            message = message.replace(password, "***")
+        return message.rstrip(".")
 
     def _connection(self) -> AbstractConnection:
         settings: dict[str, Any] = self._settings | _FIXED
@@ -59,9 +59,9 @@ def _parse(url: str) -> dict[str, Any]:
     """redis-py would take a password with a `/` in it for a port and a database, and fall back on localhost."""
     parts, settings = urlsplit(url), dict(parse_url(url))
     if parts.scheme == "unix":
-        whole = bool(parts.path) and not parts.hostname
+        complete = bool(parts.path) and not parts.hostname
     else:
-        whole = bool(parts.hostname and re.fullmatch(r"/?\d*", parts.path))
-    if not whole or parts.fragment or "@" in parts.path + parts.query:
+        complete = bool(parts.hostname and re.fullmatch(r"/?\d*", parts.path))
+    if not complete or parts.fragment or "@" in parts.path + parts.query:
         raise ValueError
     return settings

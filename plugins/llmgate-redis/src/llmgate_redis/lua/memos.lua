@@ -1,6 +1,6 @@
 -- Memos. Values are in base64.
 --
---   memos      hash     key -> "VERSION VALUE KEY" for each standing memo, with "-" as a removed one's value
+--   memos      hash     key -> "VERSION VALUE KEY" for each permanent memo, with "-" as a removed one's value
 --   memo:KEY   string   a memo that expires
 
 local MEMOS, REMOVALS_KEPT_MICROSECONDS = prefix .. 'memos', 30 * 86400 * 1000000
@@ -9,24 +9,25 @@ local function version_of(entry)
   return entry and tonumber(string.match(entry, '^%d+')) or -1
 end
 
-local function announce(key, version, value)
+local function store_and_publish(key, version, value)
   local entry = string.format('%.0f %s %s', version, value, key)
   redis.call('HSET', MEMOS, key, entry)
   redis.call('PUBLISH', channels .. 'memos', entry)
   return entry
 end
 
+-- Stores or removes a permanent memo.
 function operations.stand(key, value)
   redis.call('DEL', prefix .. 'memo:' .. key)
-  return announce(key, math.max(microseconds, version_of(redis.call('HGET', MEMOS, key)) + 1), value)
+  return store_and_publish(key, math.max(microseconds, version_of(redis.call('HGET', MEMOS, key)) + 1), value)
 end
 
--- Takes those of a worker's standing memos that are later than ours, and returns them all.
+-- Takes those of a worker's permanent memos that are later than ours, and returns them all.
 function operations.merge(memos)
   for _, memo in ipairs(memos) do
     local key, version, value = unpack(memo)
     if tonumber(version) > version_of(redis.call('HGET', MEMOS, key)) then
-      announce(key, tonumber(version), value)
+      store_and_publish(key, tonumber(version), value)
     end
   end
   local entries = redis.call('HVALS', MEMOS)

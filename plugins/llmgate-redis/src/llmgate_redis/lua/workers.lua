@@ -41,27 +41,27 @@ local function free_all(holder)
   all_touched = true
 end
 
-local function forget(holder)
+local function remove_worker(holder)
   free_all(holder)
   redis.call('ZREM', WORKERS, holder)
   redis.call('HDEL', SESSIONS, holder)
 end
 
-local function lease_is_good()
+local function has_lease()
   return (tonumber(redis.call('ZSCORE', WORKERS, worker)) or 0) > now
 end
 
 local function renew(lease)
   redis.call('ZADD', WORKERS, now + lease, worker)
   for _, dead in ipairs(redis.call('ZRANGEBYSCORE', WORKERS, '-inf', now)) do
-    forget(dead)
+    remove_worker(dead)
   end
   return redis.call('ZCARD', WORKERS)
 end
 
 -- The rest of the batch says what the worker holds.
 function operations.join(lease, expected)
-  local remembered = lease_is_good()
+  local remembered = has_lease()
   redis.call('HSET', SESSIONS, worker, session) -- Only a script's first write fails if Redis is out of memory.
   free_all(worker)
   local present = renew(lease)
@@ -75,13 +75,14 @@ function operations.join(lease, expected)
   return { present, now }
 end
 
+-- Renews the lease. The empty message shows the worker that its subscription is alive.
 function operations.beat(lease)
   redis.call('PUBLISH', channels .. 'wake:' .. worker, '')
   return { renew(lease), now }
 end
 
 function operations.leave()
-  forget(worker)
+  remove_worker(worker)
 end
 
 function operations.hold(counter, amount)
