@@ -37,17 +37,17 @@ def in_process() -> Subject:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
 
-    def generate(most: int) -> tuple[str, int]:
+    def generate(max_tokens: int) -> tuple[str, int]:
         prompt = tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True, return_tensors="pt")
-        tokens = model.generate(**prompt, max_new_tokens=most, do_sample=False)[0, prompt["input_ids"].shape[1] :]
+        tokens = model.generate(**prompt, max_new_tokens=max_tokens, do_sample=False)[0, prompt["input_ids"].shape[1] :]
         return tokenizer.decode(tokens, skip_special_tokens=True), len(tokens)
 
     return generate
 
 
 def through(gateway: Process, model: str) -> Subject:
-    def generate(most: int) -> tuple[str, int]:
-        body = {"model": model, "messages": MESSAGES, "max_tokens": most, "temperature": 0}
+    def generate(max_tokens: int) -> tuple[str, int]:
+        body = {"model": model, "messages": MESSAGES, "max_tokens": max_tokens, "temperature": 0}
         if (answer := fetch(f"{gateway.url}/v1/chat/completions", json.dumps(body).encode())) is None:
             raise RuntimeError(f"the gateway did not serve {model}")
         completion = json.loads(answer)

@@ -30,14 +30,14 @@ def names(test):
 
 
 @contextlib.asynccontextmanager
-async def fronted(gateway, records=()):
+async def serving_gateway(gateway, records=()):
     async with serve(gateway) as front, loopback_client(front.url, headers=bearer("admin-key")) as client:
         yield Rig(gateway, front.url, client, [], [], records)
 
 
 def gateway_with(*plugins, backends=(), **settings):
     recorder = Recorder()
-    return fronted(Gateway(backends, [*plugins, recorder], open=True, **settings), recorder.records)
+    return serving_gateway(Gateway(backends, [*plugins, recorder], open=True, **settings), recorder.records)
 
 
 class Clock:
@@ -48,7 +48,7 @@ class Clock:
 
 
 @contextlib.asynccontextmanager
-async def tracking(*ids, layers=30, **members):
+async def running_tracker(*ids, layers=30, **members):
     """A tracker that has been up for a while, and whose clock moves only when told. A keyword sets a node's options."""
     nodes = [{"id": id, "token": f"token-{id}", "wallet": f"wallet-{id}", **members.get(id, {})} for id in ids]
     config = msgspec.convert({"key": KEY, "models": {"sim": layers, "org/other": 4}, "nodes": nodes}, TrackerConfig)
@@ -73,7 +73,7 @@ async def tracking(*ids, layers=30, **members):
 async def simulated_mesh(shards, **members):
     """A real tracker, and a simulated server in the place of each node. A route's first one gives its answers."""
     async with contextlib.AsyncExitStack() as stack:
-        tracker = await stack.enter_async_context(tracking(*shards, **members))
+        tracker = await stack.enter_async_context(running_tracker(*shards, **members))
         tracker.servers = {id: SimulatedServer(api_key=KEY, answer="Fine.") for id in shards}
         tracker.sockets = {}
         for id, layers in shards.items():
@@ -83,10 +83,10 @@ async def simulated_mesh(shards, **members):
 
 
 class Relay:
-    """Stands in front of a node, and lets a test see or spoil what `/forward` carries."""
+    """Stands in front of a node, and lets a test see or corrupt what `/forward` carries."""
 
-    def __init__(self, url, spoil=None):
-        self.url, self.spoil = url, spoil
+    def __init__(self, url, corrupt=None):
+        self.url, self.corrupt = url, corrupt
         self.seen = []
 
     async def __call__(self, scope, receive, send):
@@ -98,8 +98,8 @@ class Relay:
         headers, body = {k: v for k, v in answer.headers.items() if k.startswith("x-meshnet")}, answer.content
         if request.url.path == "/forward":
             self.seen.append(request.headers)
-            if self.spoil:
-                headers, body = await self.spoil(headers, body)
+            if self.corrupt:
+                headers, body = await self.corrupt(headers, body)
         await Response(body, answer.status_code, headers)(scope, receive, send)
 
 
@@ -119,5 +119,5 @@ def unsplit(source, messages, most, dtype="float32"):
     return tokenizer.decode(tokens, skip_special_tokens=True), length, len(tokens)
 
 
-def said(completion):
+def text_and_usage(completion):
     return completion.choices[0].message.content, completion.usage.prompt_tokens, completion.usage.completion_tokens

@@ -114,7 +114,7 @@ async def test_with_no_nameservers_the_system_is_asked():
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({"nameservers": ["dns.test"]}, "not an IP address"),
         ({"backend": {"slot": 1}}, "Did you mean 'slots'"),
@@ -122,8 +122,8 @@ async def test_with_no_nameservers_the_system_is_asked():
         ({"url": "ftp://x"}, "must start with http"),
     ],
 )
-def test_mistakes(options, said):
-    with pytest.raises(ConfigError, match=said):
+def test_mistakes(options, message):
+    with pytest.raises(ConfigError, match=message):
         Gateway([], [{"use": "dns", "url": "llama.test"} | options])
 
 

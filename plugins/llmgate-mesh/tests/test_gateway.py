@@ -12,7 +12,7 @@ from starlette.responses import Response
 from llmgate import ConfigError, Gateway
 from llmgate.testing import Answer, Refusal, SimulatedServer, check_plugin, serve, until
 
-from .support import KEY, LOOPBACK, fronted, gateway_with, mesh, names, simulated_mesh, tracking
+from .support import KEY, LOOPBACK, gateway_with, mesh, names, running_tracker, serving_gateway, simulated_mesh
 
 PAIRS = {"a1": (0, 9), "a2": (0, 9), "b1": (10, 29), "b2": (10, 29)}
 
@@ -164,7 +164,7 @@ async def test_an_absent_tracker_is_a_503_only_when_no_known_backend_is_left(cap
 
 
 async def test_a_fallback_has_its_turn_before_the_503():
-    async with tracking() as tracker, serve(SimulatedServer(["spare"]), lifespan="off") as spare:
+    async with running_tracker() as tracker, serve(SimulatedServer(["spare"]), lifespan="off") as spare:
         failover = {"use": "failover", "fallbacks": {"sim": ["spare"]}}
         async with gateway_with(mesh(tracker=tracker.url), failover, backends=[spare.url]) as test:
             assert (await test.chat()).json()["model"] == "spare"
@@ -261,7 +261,7 @@ async def test_a_reload_keeps_backends_and_the_last_good_list_and_applies_new_op
 
     async with simulated_mesh({"a": (0, 29), "b": (0, 29)}) as tracker:
         write()
-        async with fronted(Gateway.from_toml(tmp_path / "llmgate.toml")) as test:
+        async with serving_gateway(Gateway.from_toml(tmp_path / "llmgate.toml")) as test:
             release = asyncio.Event()
             for server in tracker.servers.values():
                 server.script(Answer(hold=release))
@@ -285,7 +285,7 @@ async def test_the_plugin_contract(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "said"),
+    ("options", "message"),
     [
         ({}, "give a `tracker`, or fixed `routes`"),
         ({"tracker": "t:1", "networks": []}, "networks"),
@@ -298,12 +298,13 @@ async def test_the_plugin_contract(tmp_path):
         ({"routes": [{"model": "sim", "nodes": [NODE | {"wallet": "w"}]}]}, "Did you mean 'wallet_address'"),
     ],
 )
-def test_mistakes(options, said):
-    with pytest.raises(ConfigError, match=said):
+def test_mistakes(options, message):
+    with pytest.raises(ConfigError, match=message):
         Gateway([], [mesh(**options)])
 
 
 async def test_check_warns_of_what_is_probably_not_meant():
     gateway = Gateway([], [mesh(tracker="t:1", key=None, networks=["0.0.0.0/0"], quarantine_after=3)])
     warnings = "\n".join(await gateway.check())
-    assert all(words in warnings for words in ("no `key`", "every address", "without the `vote`"))
+    for words in ("no `key`", "every address", "without the `vote`"):
+        assert words in warnings

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import shutil
+import weakref
 from types import SimpleNamespace
 
 import openai
@@ -17,7 +18,7 @@ from llmgate_mesh.wire import Envelope
 from llmgate import ConfigError
 from llmgate.testing import loopback_client, serve, until
 
-from .support import KEY, LOOPBACK, MODEL, Relay, bearer, gateway_with, mesh, said, sdk, unsplit
+from .support import KEY, LOOPBACK, MODEL, Relay, bearer, gateway_with, mesh, sdk, text_and_usage, unsplit
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 
@@ -71,7 +72,7 @@ loaded = functools.cache(load)
 
 
 @contextlib.asynccontextmanager
-async def route(folder, spoil=None, dtype="float32", networks=LOOPBACK, **options):
+async def route(folder, corrupt=None, dtype="float32", networks=LOOPBACK, **options):
     """Three nodes, with a relay before the last, and a client that tells the first of them as a gateway would."""
     from llmgate_mesh.node.app import NodeServer
 
@@ -79,7 +80,7 @@ async def route(folder, spoil=None, dtype="float32", networks=LOOPBACK, **option
     nodes = [NodeServer(loaded(folder, layers, dtype), settings) for layers in SHARDS]
     async with contextlib.AsyncExitStack() as stack:
         sockets = [await stack.enter_async_context(serve(node.app)) for node in nodes]
-        relay = Relay(sockets[2].url, spoil)
+        relay = Relay(sockets[2].url, corrupt)
         urls = [sockets[0].url, sockets[1].url, (await stack.enter_async_context(serve(relay, lifespan="off"))).url]
         shards = [{"endpoint": u, "shard_start": s[0], "shard_end": s[-1]} for u, s in zip(urls, SHARDS, strict=True)]
         client = await stack.enter_async_context(sdk(urls[0], KEY))
@@ -93,7 +94,7 @@ async def route(folder, spoil=None, dtype="float32", networks=LOOPBACK, **option
         )
 
         def sessions():
-            return [len(node.worker.sessions) for node in nodes]
+            return [len(node.runner.sessions) for node in nodes]
 
         yield SimpleNamespace(chat=chat, nodes=nodes, sockets=sockets, shards=shards, relay=relay, sessions=sessions)
         await until(lambda: not any(sessions()))
@@ -103,14 +104,14 @@ async def route(folder, spoil=None, dtype="float32", networks=LOOPBACK, **option
 async def test_each_family_gives_the_unsplit_models_tokens(family, tiny):
     async with route(tiny(family), chunk_tokens=7, compress=True) as test:
         completion = await test.chat()
-    assert said(completion) == unsplit(tiny(family), CHAT, 12)
+    assert text_and_usage(completion) == unsplit(tiny(family), CHAT, 12)
     assert (completion.choices[0].finish_reason, test.relay.seen[0]["x-meshnet-encoding"]) == ("length", "zstd")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 async def test_half_precision(dtype, tiny):
     async with route(tiny(), dtype=dtype) as test:
-        assert said(await test.chat()) == unsplit(tiny(), CHAT, 12, dtype)
+        assert text_and_usage(await test.chat()) == unsplit(tiny(), CHAT, 12, dtype)
         assert test.relay.seen[0]["x-meshnet-dtype"] == dtype
 
 
@@ -141,18 +142,19 @@ async def test_prefill_overlaps_on_the_nodes_within_the_bytes_in_flight(tiny):
         return headers, body
 
     async with route(tiny(), hold, chunk_tokens=4, bytes_in_flight=3 * 4 * WIDTH * 4) as test:
-        worker, passed = test.nodes[1].worker, []
-        advance = worker.advance
-        worker.advance = lambda session, position, tensor: passed.append(position) or advance(session, position, tensor)
+        runner, passed = test.nodes[1].runner, []
+        advance = runner.advance
+        runner.advance = lambda session, position, tensor: passed.append(position) or advance(session, position, tensor)
         running = asyncio.create_task(test.chat(max_tokens=1))
         await until(lambda: len(passed) >= 3 and test.relay.seen)
-        await test.nodes[0].worker.compute(int)
-        await worker.compute(int)
+        await test.nodes[0].runner.compute(int)
+        await runner.compute(int)
         assert (passed, len(test.relay.seen)) == ([0, 4, 8], 1)
         release.set()
         total = -(-(await running).usage.prompt_tokens // 4)
     numbers = [(int(h["x-meshnet-chunk-index"]), int(h["x-meshnet-chunk-total"])) for h in test.relay.seen]
-    assert numbers == [(index, total) for index in range(total)] and total > 6
+    assert numbers == [(index, total) for index in range(total)]
+    assert total > 6
 
 
 async def test_streams_stops_and_sampling(tiny):
@@ -232,10 +234,12 @@ async def test_forward_checks_everything_before_it_computes(tiny):
                 assert (reply.status_code, test.sessions()) == (status, [0, 0, 0]), headers
             reply = await client.post("/forward", content=bytes(envelope.size))
             assert envelope.read_answer(reply.headers, reply.content).dtype == "float16"
-            await until(lambda: not any(test.sessions()))  # Nobody closed it, so it expired.
+            cache = weakref.ref(test.nodes[1].runner.sessions.extend(envelope.session, 2, 0))
+            await until(lambda: cache() is None)  # Nobody closed it, so it expired.
+            assert test.sessions() == [0, 0, 0]
 
 
-SPOILS = {
+CORRUPTIONS = {
     "X-Meshnet-Session": lambda headers, body: (headers | {"x-meshnet-session": "other"}, body),
     "X-Meshnet-Dtype": lambda headers, body: (headers | {"x-meshnet-dtype": "bfloat16"}, body[: len(body) // 2]),
     "bytes, but its shape": lambda headers, body: (headers, body[:-4]),
@@ -244,12 +248,12 @@ SPOILS = {
 }
 
 
-@pytest.mark.parametrize("words", SPOILS)
+@pytest.mark.parametrize("words", CORRUPTIONS)
 async def test_a_wrong_answer_fails_the_route_before_any_event(words, tiny):
-    async def spoil(headers, body):
-        return SPOILS[words](headers, body)
+    async def corrupt(headers, body):
+        return CORRUPTIONS[words](headers, body)
 
-    async with route(tiny(), spoil, chunk_tokens=16) as test:
+    async with route(tiny(), corrupt, chunk_tokens=16) as test:
         with pytest.raises(openai.InternalServerError, match=words):
             await test.chat(stream=True)
 
@@ -257,7 +261,7 @@ async def test_a_wrong_answer_fails_the_route_before_any_event(words, tiny):
 async def test_a_lost_cache_ends_a_stream_with_an_error(tiny):
     async def forget(headers, body):
         if len(test.relay.seen) == 3:
-            test.nodes[1].worker.sessions.close(headers["x-meshnet-session"])
+            test.nodes[1].runner.sessions.close(headers["x-meshnet-session"])
         return headers, body
 
     async with route(tiny(), forget) as test:

@@ -26,7 +26,8 @@ def test_text_ends_before_the_first_stop_however_it_is_cut(pieces, stops):
         if finder.stopped:
             break
     found = [seen.find(stop) for stop in stops if stop in seen]
-    assert (sent, finder.stopped) == (seen[: min(found, default=None)], bool(found))
+    assert sent == seen[: min(found, default=None)]
+    assert finder.stopped == bool(found), found
 
 
 @given(st.text(max_size=20))
@@ -42,7 +43,7 @@ def test_sessions_are_bounded_and_expire():
             sessions.extend(*arguments)
         return raised.value.code
 
-    sessions = Sessions(object, most=2, context=10, expiry=60, clock=(clock := Clock()))
+    sessions = Sessions(object, max_sessions=2, context=10, expiry=60, clock=(clock := Clock()))
     cache = sessions.extend("a", 0, 4)
     assert sessions.extend("b", None, 1) is not cache
     assert [refusal("c", 0, 1), refusal("a", 4, 7), refusal("a", 3, 1)] == ["node_busy", "session_full", "session_lost"]
@@ -73,11 +74,12 @@ def test_every_flag_has_docs(name, capsys):
         parser.parse_args([name, "--help"])
     page = (Path(__file__).parents[3] / "docs/mesh.md").read_text()
     flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out)) - {"--help"}
-    assert flags and {flag for flag in flags if f"`{flag}`" not in page} == set()
+    assert flags
+    assert {flag for flag in flags if f"`{flag}`" not in page} == set()
 
 
 @pytest.mark.parametrize(
-    ("arguments", "environment", "said"),
+    ("arguments", "environment", "message"),
     [
         ("node m", "", "set LLMGATE_MESH_KEY"),
         ("node m --tracker t:1", "LLMGATE_MESH_KEY", "set LLMGATE_MESH_TOKEN"),
@@ -89,10 +91,10 @@ def test_every_flag_has_docs(name, capsys):
         ("audit absent.jsonl", "LLMGATE_KEY", "absent.jsonl: cannot be read"),
     ],
 )
-def test_a_mistake_is_one_line(arguments, environment, said, monkeypatch, capsys):
+def test_a_mistake_is_one_line(arguments, environment, message, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "llmgate_mesh.node.app", None)  # As if the extra were not installed.
     for name in ("LLMGATE_MESH_KEY", "LLMGATE_MESH_TOKEN", "LLMGATE_KEY"):
         monkeypatch.setenv(name, "secret" if name in environment.split() else "")
     assert cli.main(["mesh", *arguments.split()]) == 2
     [line] = capsys.readouterr().err.splitlines()
-    assert said in line
+    assert message in line

@@ -35,7 +35,7 @@ def test_no_routes_share_less_than_those_planned(shards, count):
     pool = nodes(*shards)
     routes, possible = plan(pool, 4, count), every_route(pool, 4)
     assert len(routes) == (count if possible else 0)
-    assert all(check_order(route) == 4 for route in routes)
+    assert [check_order(route) for route in routes] == [4] * len(routes)
     assert sharing(routes) == min(map(sharing, itertools.combinations_with_replacement(possible, count)), default=0)
     assert plan(pool[::-1], 4, count) == routes
 

@@ -13,7 +13,7 @@ import pytest
 from benchmarks.processes import Process, fetch, free_port, running
 from llmgate.testing import loopback_client, serve, until
 
-from .support import KEY, MODEL, Relay, bearer, gateway_with, mesh, names, said, sdk, unsplit
+from .support import KEY, MODEL, Relay, bearer, gateway_with, mesh, names, sdk, text_and_usage, unsplit
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
@@ -75,15 +75,14 @@ async def front(processes, *plugins, **options):
 async def test_three_nodes_give_the_unsplit_models_greedy_tokens(processes, expected):
     async with front(processes) as (test, chat):
         story, answer = await asyncio.gather(chat(messages=STORY), chat(messages=QUESTION))
-        assert (said(story), story.choices[0].finish_reason) == (expected.story, "length")
-        assert (said(answer), answer.choices[0].finish_reason) == (expected.question, "stop")
+        assert (text_and_usage(story), story.choices[0].finish_reason) == (expected.story, "length")
+        assert (text_and_usage(answer), answer.choices[0].finish_reason) == (expected.question, "stop")
         assert "Paris" in expected.question[0]
         stream = await chat(messages=QUESTION, stream=True)
         assert "".join([chunk.choices[0].delta.content or "" async for chunk in stream]) == expected.question[0]
         shares = test.records[0].attempts[0].shares
-        assert [(name[0], owner == f"w-{name}", weight) for name, owner, weight in shares] == [
-            (shard, True, 10) for shard in LAYERS
-        ]
+        for (name, owner, weight), shard in zip(shares, LAYERS, strict=True):
+            assert (name[0], owner, weight) == (shard, f"w-{name}", 10)
 
 
 async def test_a_node_that_corrupts_its_tensors_is_outvoted(processes, expected):
@@ -101,7 +100,9 @@ async def test_a_node_that_corrupts_its_tensors_is_outvoted(processes, expected)
                 await tracker.delete("/v1/nodes")
     vote = test.records[0].notes["vote"]
     assert answer.choices[0].message.content == expected.question[0]
-    assert (vote["agreed"], ["+cheat+" in name for name in vote["dissenters"]]) == (2, [True])
+    assert vote["agreed"] == 2
+    [dissenter] = vote["dissenters"]
+    assert "+cheat+" in dissenter
 
 
 async def test_a_call_fails_over_when_a_node_is_killed_under_it(processes, expected):
@@ -118,11 +119,11 @@ async def test_a_call_fails_over_when_a_node_is_killed_under_it(processes, expec
         while not await sessions(last):
             assert not running.done()
         getattr(processes, middle).kill()
-        assert said(await running) == expected.story
+        assert text_and_usage(await running) == expected.story
         assert [attempt.outcome for attempt in test.records[0].attempts] == ["failed", "ok"]
-        assert not any(middle in name for name in names(test))
+        assert [name for name in names(test) if middle in name] == []
 
         for id in (last, first):
             getattr(processes, id).kill()
         for _ in range(2):
-            assert said(await chat(messages=QUESTION)) == expected.question
+            assert text_and_usage(await chat(messages=QUESTION)) == expected.question

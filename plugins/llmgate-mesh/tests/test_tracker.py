@@ -11,7 +11,7 @@ from llmgate_mesh.tracker.config import TrackerConfig
 from llmgate import ConfigError, fan_out
 from llmgate.testing import loopback_client, serve, until
 
-from .support import KEY, bearer, tracking
+from .support import KEY, bearer, running_tracker
 
 # The tracker never connects to a node, so these need not listen.
 A, B, C = (f"http://127.0.0.1:{port}" for port in (1001, 1002, 1003))
@@ -23,7 +23,7 @@ async def coverage(tracker):
 
 
 async def test_the_four_answers():
-    async with tracking("a", "b", "c", b={"score": 0.5}) as tracker:
+    async with running_tracker("a", "b", "c", b={"score": 0.5}) as tracker:
         await tracker.register("a", A, 0, 19)
         assert await coverage(tracker) == {"sim": 66.7, "org/other": 0}
         missing = await tracker.client.get("/v1/route?model=sim")
@@ -44,7 +44,7 @@ async def test_the_four_answers():
 
 
 async def test_a_node_stays_while_it_keeps_alive_and_goes_when_it_stops_or_leaves():
-    async with tracking("a", "b") as tracker:
+    async with running_tracker("a", "b") as tracker:
         await tracker.register("a", A, 0, 14)
         await tracker.register("b", B, 15, 29)
         tracker.clock.now += 29
@@ -58,7 +58,7 @@ async def test_a_node_stays_while_it_keeps_alive_and_goes_when_it_stops_or_leave
 
 async def test_a_token_is_one_node_and_cannot_take_anothers_place():
     members = {"b": {"models": ["org/other"]}, "c": {"endpoint": C}, "d": {"score": 0}}
-    async with tracking("a", "b", "c", "d", **members) as tracker:
+    async with running_tracker("a", "b", "c", "d", **members) as tracker:
         await tracker.register("a", A, 0, 29)
         await tracker.register("a", B, 0, 14)
         await tracker.register("d", A, 15, 29)
@@ -81,8 +81,20 @@ async def test_a_token_is_one_node_and_cannot_take_anothers_place():
         assert (await tracker.client.post("/v1/nodes", json={})).status_code == 401
 
 
+@pytest.mark.parametrize(
+    ("encoding", "status", "message"),
+    [("utf-8", 200, "expires_in"), ("utf-8-sig", 200, "expires_in"), ("cp1252", 400, "must be encoded as UTF-8")],
+)
+async def test_a_registration_must_be_utf_8(encoding, status, message):
+    body = f'{{"endpoint": "{A}", "model": "sim", "shard_start": 0, "shard_end": 29, "note": "é"}}'
+    async with running_tracker("a") as tracker:
+        reply = await tracker.client.post("/v1/nodes", content=body.encode(encoding), headers=bearer("token-a"))
+    assert reply.status_code == status
+    assert message in reply.text
+
+
 async def test_questions_need_the_key_and_make_sense():
-    async with tracking("a") as tracker:
+    async with running_tracker("a") as tracker:
         for path in ("/v1/models", "/v1/head-workers/sim", "/v1/route?model=sim", "/v1/routes?model=sim"):
             assert (await tracker.client.get(path, headers=bearer("token-a"))).status_code == 401
         for query in ("", "model=sim&redundancy=0", "model=sim&redundancy=65", "model=sim&redundancy=two"):
@@ -90,7 +102,7 @@ async def test_questions_need_the_key_and_make_sense():
 
 
 async def test_a_tracker_that_has_just_started_does_not_say_that_there_are_no_routes():
-    async with tracking("a") as old, serve(Tracker(old.config, old.clock).app) as new:
+    async with running_tracker("a") as old, serve(Tracker(old.config, old.clock).app) as new:
         async with loopback_client(new.url, headers=bearer(KEY)) as client:
             assert (await client.get("/v1/routes?model=sim")).status_code == 503
             old.clock.now += 15
@@ -103,11 +115,11 @@ async def test_a_member_waits_for_the_tracker_keeps_alive_and_leaves(caplog):
             while (await coverage(tracker))["sim"] != 100:
                 await asyncio.sleep(0.01)
 
-    async with tracking("a") as tracker:
+    async with running_tracker("a") as tracker:
         tracker.config.expiry = 0.1
         await tracker.socket.kill()
         async with fan_out() as tasks:
-            tasks.start_soon(Membership(tracker.url, "token-a", A, "sim", range(30)).keep)
+            tasks.start_soon(Membership(tracker.url, "token-a", A, "sim", range(30)).keep_alive)
             await until(lambda: "Registering failed: it cannot be reached" in caplog.text)
             await tracker.socket.start()
             await covered()
@@ -128,7 +140,7 @@ def test_the_file_in_the_docs_loads_however_it_was_saved(encoding, tmp_path, mon
 
 
 @pytest.mark.parametrize(
-    ("text", "said"),
+    ("text", "message"),
     [
         (FILE + "scor = 1", "unknown field `scor`"),
         (FILE + "score = -1", r"nodes\[0\].score"),
@@ -141,9 +153,9 @@ def test_the_file_in_the_docs_loads_however_it_was_saved(encoding, tmp_path, mon
         (FILE + "[", "not valid TOML"),
     ],
 )
-def test_a_mistake_in_the_file_is_named_without_any_token(text, said, tmp_path):
+def test_a_mistake_in_the_file_is_named_without_any_token(text, message, tmp_path):
     (tmp_path / "tracker.toml").write_text(text)
-    with pytest.raises(ConfigError, match=said) as raised:
+    with pytest.raises(ConfigError, match=message) as raised:
         TrackerConfig.read(tmp_path / "tracker.toml")
     assert "secret-a" not in str(raised.value)
 

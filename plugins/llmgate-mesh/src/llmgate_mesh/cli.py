@@ -64,12 +64,7 @@ def _node(parser: ArgumentParser) -> Run:
     add("--sessions", type=_count, default=Settings.sessions, help="the most sessions at once" + default)
     add("--expiry", type=_seconds, default=Settings.expiry, help="seconds that an idle session is kept" + default)
     add("--chunk-tokens", type=_count, default=Settings.chunk_tokens, help="of a prompt, in each chunk" + default)
-    add(
-        "--bytes-in-flight",
-        type=_count,
-        default=Settings.bytes_in_flight,
-        help="of a prompt's chunks, at once" + default,
-    )
+    add("--bytes-in-flight", type=_count, default=Settings.bytes_in_flight, help="of one prompt's chunks" + default)
     add("--timeout", type=_seconds, default=Settings.timeout, help="seconds for a later node to answer" + default)
     add("--compress", action="store_true", help="send tensors with zstd")
     return _run_node

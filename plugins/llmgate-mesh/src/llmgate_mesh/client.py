@@ -1,4 +1,4 @@
-"""Asks another member of the mesh something, within a time and a size."""
+"""The HTTP client for nodes and trackers. It limits the time and the size of each answer."""
 
 from __future__ import annotations
 
@@ -28,19 +28,19 @@ class PeerError(Exception):
         self.status = status
 
 
-class SilenceError(PeerError):
+class PeerTimeoutError(PeerError):
     pass
 
 
 @dataclass
-class Answer:
+class PeerResponse:
     headers: Mapping[str, str]
     body: bytes
 
     def read(self, shape: type[T]) -> T:
         try:
-            return msgspec.json.decode(self.body.removeprefix(b"\xef\xbb\xbf"), type=shape)
-        except (ValueError, RecursionError) as error:
+            return decode_json(self.body, shape)
+        except ValueError as error:
             raise PeerError(f"its answer is malformed: {excerpt(str(error))}") from None
 
 
@@ -52,9 +52,9 @@ class Client:
         self._key = key
         self._timeout = timeout
 
-    async def ask(
+    async def request(
         self, method: str, url: str, body: bytes = b"", headers: Mapping[str, str] | None = None, *, limit: int = MIB
-    ) -> Answer:
+    ) -> PeerResponse:
         """Raises `PeerError` for anything but a success."""
         headers = {**(headers or {}), **({"authorization": f"Bearer {self._key}"} if self._key else {})}
         try:
@@ -67,21 +67,21 @@ class Client:
         except OutsideNetworksError as error:
             raise PeerError(error.message) from None
         except TimeoutError:
-            raise SilenceError(f"it did not answer within {self._timeout:g} s") from None
+            raise PeerTimeoutError(f"it did not answer within {self._timeout:g} s") from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL) as error:
             unresolved = error.__cause__ and isinstance(error.__cause__.__cause__, socket.gaierror)
             raise PeerError("its name could not be resolved" if unresolved else "it cannot be reached") from None
         except (httpx.TransportError, OSError):
             raise PeerError("its connection broke") from None
         if not response.is_success:
-            raise PeerError(f"it answered {response.status_code}{self._explanation(content)}", response.status_code)
-        return Answer(response.headers, content)
+            raise PeerError(f"it answered {response.status_code}{self._error_detail(content)}", response.status_code)
+        return PeerResponse(response.headers, content)
 
     async def aclose(self) -> None:
         with anyio.CancelScope(shield=True):
             await self._transport.aclose()
 
-    def _explanation(self, body: bytes) -> str:
+    def _error_detail(self, body: bytes) -> str:
         try:
             message = str(msgspec.json.decode(body)["error"]["message"])
         except (ValueError, LookupError, TypeError, RecursionError):
@@ -100,6 +100,16 @@ async def _read(response: httpx.Response, limit: int) -> bytes:
         with anyio.CancelScope(shield=True):
             await response.aclose()
     return bytes(content)
+
+
+def decode_json(data: bytes, shape: type[T]) -> T:
+    """Raises `ValueError` unless the bytes are UTF-8 JSON of that shape. A byte-order mark is allowed."""
+    try:
+        return msgspec.json.decode(data.decode("utf-8-sig"), type=shape)
+    except UnicodeDecodeError:
+        raise ValueError("the text must be encoded as UTF-8") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
 
 
 def excerpt(text: str) -> str:

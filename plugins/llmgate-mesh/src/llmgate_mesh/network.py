@@ -58,7 +58,7 @@ class GuardedTransport(httpx.AsyncBaseTransport):
 
     def __post_init__(self) -> None:
         self._pool = httpcore.AsyncConnectionPool(
-            max_connections=None, keepalive_expiry=_IDLE_SECONDS, network_backend=_Dialler(self.networks)
+            max_connections=None, keepalive_expiry=_IDLE_SECONDS, network_backend=_GuardedNetworkBackend(self.networks)
         )
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
@@ -87,7 +87,7 @@ async def addresses_of(host: str, family: int = socket.AF_UNSPEC) -> list[str]:
     return list(dict.fromkeys(str(address[0]) for *_, address in found))
 
 
-class _Dialler(httpcore.AsyncNetworkBackend):
+class _GuardedNetworkBackend(httpcore.AsyncNetworkBackend):
     """Connects to the very address that it checked, so a name cannot change its meaning in between."""
 
     def __init__(self, networks: Networks) -> None:

@@ -18,6 +18,8 @@ from starlette.routing import Route
 
 from llmgate import ConfigError, GatewayError
 from llmgate.protocol import OPENAI
+from llmgate_mesh.client import decode_json
+from llmgate_mesh.topology import host_port
 
 T = TypeVar("T")
 
@@ -31,14 +33,12 @@ def application(
         return JSONResponse({"status": "ok"})
 
     async def refuse(request: Request, error: Exception) -> Response:
-        return error_response(error) if isinstance(error, GatewayError) else Response(status_code=499)
+        if isinstance(error, GatewayError):
+            return json_response(OPENAI.error_body(error), error.status)
+        return Response(status_code=499)
 
     handlers = {GatewayError: refuse, ClientDisconnect: refuse}
     return Starlette(routes=[*routes, Route("/health", health)], exception_handlers=handlers, lifespan=lifespan)
-
-
-def error_response(error: GatewayError) -> Response:
-    return json_response(OPENAI.error_body(error), error.status)
 
 
 def json_response(value: object, status: int = 200) -> Response:
@@ -49,13 +49,13 @@ def invalid(message: str, code: str = "invalid_request") -> GatewayError:
     return GatewayError(400, message, code=code)
 
 
-def bears(request: Request, secret: str) -> bool:
+def has_bearer_token(request: Request, secret: str) -> bool:
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
     return scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), secret.encode())
 
 
 def require_key(request: Request, key: str) -> None:
-    if not bears(request, key):
+    if not has_bearer_token(request, key):
         raise GatewayError(401, "This needs the key of its own mesh.", code="invalid_api_key")
 
 
@@ -71,9 +71,9 @@ async def read_body(request: Request, limit: int) -> bytes:
 async def read_as(request: Request, shape: type[T], limit: int) -> T:
     body = await read_body(request, limit)
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"The body will not do: {error}.") from None
+        return decode_json(body, shape)
+    except ValueError as error:
+        raise invalid(f"The body is invalid: {error}.") from None
 
 
 def bind(host: str, port: int) -> tuple[socket.socket, str]:
@@ -85,7 +85,7 @@ def bind(host: str, port: int) -> tuple[socket.socket, str]:
     except (OSError, OverflowError) as error:
         listener.close()
         raise _cannot_listen(host, port, error) from None
-    return listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+    return listener, f"http://{host_port(host, listener.getsockname()[1])}"
 
 
 def run(app: Starlette, listener: socket.socket, banner: str) -> None:

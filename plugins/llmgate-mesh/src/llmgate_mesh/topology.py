@@ -16,8 +16,8 @@ Score = Annotated[float, Meta(ge=0, le=1_000_000)]
 NodeId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,63}\Z")]
 Wallet = Annotated[str, Meta(pattern=r"^[!-~]{1,200}\Z")]
 
-LONGEST_ROUTE = 128
-MOST_ROUTES = 64
+MAX_ROUTE_NODES = 128
+MAX_ROUTES = 64
 
 
 class Shard(Struct, omit_defaults=True):
@@ -52,7 +52,7 @@ class Route(Struct):
     """The nodes that answer a call for a model together, in the order of their layers."""
 
     model: str
-    nodes: Annotated[list[Node], Meta(min_length=1, max_length=LONGEST_ROUTE)]
+    nodes: Annotated[list[Node], Meta(min_length=1, max_length=MAX_ROUTE_NODES)]
 
     def __post_init__(self) -> None:
         check_order(self.nodes)
@@ -96,7 +96,11 @@ def origin(url: str) -> str:
         plain = False
     if not (plain and parts.scheme in ("http", "https") and re.fullmatch(r"[a-z0-9_.-]{1,253}|[0-9a-f:.]+", host)):
         raise ValueError("an address must look like http://host:port, with no path, query or login")
-    return f"{parts.scheme}://{f'[{host}]' if ':' in host else host}:{port}"
+    return f"{parts.scheme}://{host_port(host, port)}"
+
+
+def host_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def span(layers: range) -> str:

@@ -12,24 +12,24 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from llmgate import Endpoint, GatewayError, read_json
-from llmgate_mesh.gateway.audit import LARGEST_SAMPLE, Sample, replay
-from llmgate_mesh.gateway.trust import Kind, Trust, memo_key
+from llmgate_mesh.gateway.audit import MAX_SAMPLE_BYTES, Sample, replay
+from llmgate_mesh.gateway.bans import Bans, Kind, memo_key
 
-_LONGEST_NAME = 10_000
+_MAX_NAME_LENGTH = 10_000
 
 
-def admin_endpoints(trust: Trust, status: Callable[[], dict[str, Any]]) -> list[Endpoint]:
+def admin_endpoints(bans: Bans, status: Callable[[], dict[str, Any]]) -> list[Endpoint]:
     async def show(request: Request) -> JSONResponse:
         return JSONResponse(status())
 
     async def change(kind: Kind, request: Request) -> JSONResponse:
-        name, imposing = request.path_params["name"], request.method == "POST"
-        if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
+        name, adding = request.path_params["name"], request.method == "POST"
+        if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
             raise GatewayError(400, "End the path with a name that GET /admin/mesh shows.", code="invalid_request")
         key = memo_key(kind, name)
-        if not imposing and trust.written(key):
+        if not adding and bans.is_configured(key):
             raise GatewayError(409, "This ban is in the configuration. Remove it there.", code="ban_in_config")
-        await request.app.stores.memos.put(key, b"1" if imposing else None)
+        await request.app.stores.memos.put(key, b"1" if adding else None)
         return JSONResponse(status())
 
     both = ["POST", "DELETE"]
@@ -45,7 +45,7 @@ def admin_endpoints(trust: Trust, status: Callable[[], dict[str, Any]]) -> list[
 
 async def _audit(request: Request) -> JSONResponse:
     try:
-        sample = msgspec.convert(await read_json(request, LARGEST_SAMPLE), Sample)
+        sample = msgspec.convert(await read_json(request, MAX_SAMPLE_BYTES), Sample)
     except msgspec.ValidationError as error:
         raise GatewayError(400, f"This is not a line of an audit file: {error}.", code="invalid_request") from None
     return JSONResponse(msgspec.to_builtins(await replay(request.app, sample)))

@@ -18,13 +18,13 @@ from llmgate import Call, Caller, Claim, ConfigError, Gateway, GatewayError, Rep
 from llmgate.protocol import Event, assemble_completion
 from llmgate_mesh.client import MIB
 from llmgate_mesh.gateway.backend import RouteBackend
-from llmgate_mesh.gateway.trust import deterministic
+from llmgate_mesh.gateway.bans import deterministic
 
 logger = logging.getLogger("llmgate")
 
 AUDITOR = "mesh-audit"
-LARGEST_SAMPLE = 2 * MIB
-_LARGEST_STREAM = 16 * MIB
+MAX_SAMPLE_BYTES = 2 * MIB
+_MAX_STREAM_BYTES = 16 * MIB
 
 
 class Sample(Struct):
@@ -47,11 +47,11 @@ class Verdict(Struct):
     detail: str
 
 
-class Sampler:
-    def __init__(self, path: Path, rate: float, most_bytes: int) -> None:
+class AuditLog:
+    def __init__(self, path: Path, rate: float, max_bytes: int) -> None:
         self._path = path
         self._rate = rate
-        self._most_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._random = random.SystemRandom()  # Not from the call's id, which the node is told.
         self._writing = threading.Lock()
 
@@ -64,31 +64,31 @@ class Sampler:
         except OSError as error:
             raise ConfigError(f"audit_file cannot be written: {error.strerror}.") from None
 
-    def wants(self, call: Call) -> bool:
+    def should_sample(self, call: Call) -> bool:
         chosen = call.route.name == "chat" and call.caller.name != AUDITOR and self._random.random() < self._rate
         return chosen and call.choices == 1 and deterministic(call)
 
-    async def watch(self, call: Call, backend: RouteBackend, reply: Reply) -> Reply:
+    async def sample(self, call: Call, backend: RouteBackend, reply: Reply) -> Reply:
         if reply.stream is not None:
             return reply.with_events(self._tee(call, backend, reply))
-        await self._keep(call, backend, [Event(b"", reply.body)])
+        await self._write_sample(call, backend, [Event(b"", reply.body)])
         return reply
 
     async def _tee(self, call: Call, backend: RouteBackend, reply: Reply) -> AsyncIterator[Event]:
         events, size = [], 0
         async for event in reply.events():
             size += len(event.raw)
-            if size <= _LARGEST_STREAM:
+            if size <= _MAX_STREAM_BYTES:
                 events.append(event)
                 if event.data == b"[DONE]":  # Before it goes out, since a client may hang up on seeing it.
-                    await self._keep(call, backend, events)
+                    await self._write_sample(call, backend, events)
             yield event
 
-    async def _keep(self, call: Call, backend: RouteBackend, events: list[Event]) -> None:
+    async def _write_sample(self, call: Call, backend: RouteBackend, events: list[Event]) -> None:
         try:
             completion = assemble_completion(events) if call.stream else events[0].json()
         except (AttributeError, LookupError, TypeError):
-            completion = None  # Nonsense is kept as no answer, which a replay will differ from.
+            completion = None  # A malformed answer is kept as empty, which a replay will differ from.
         sample = Sample(
             version=1,
             id=call.id,
@@ -98,24 +98,24 @@ class Sampler:
             tags=dict(call.caller.tags),
             model=call.requested_model,
             request=call.without("stream", "stream_options", "model").json(),
-            answer=gist(completion),
+            answer=comparable_answer(completion),
         )
         try:
-            if len(line := msgspec.json.encode(sample) + b"\n") <= LARGEST_SAMPLE:
+            if len(line := msgspec.json.encode(sample) + b"\n") <= MAX_SAMPLE_BYTES:
                 await asyncio.to_thread(self._append, line)
         except (OSError, UnicodeError) as error:
             logger.error("A call could not be kept for audit: %s", getattr(error, "strerror", "it is not Unicode"))
 
     def _append(self, line: bytes) -> None:
         with self._writing:
-            if line and self._path.exists() and self._path.stat().st_size + len(line) > self._most_bytes:
+            if line and self._path.exists() and self._path.stat().st_size + len(line) > self._max_bytes:
                 self._path.replace(f"{self._path}.1")
             # It holds prompts. One unbuffered write keeps the lines of several workers apart.
             with open(self._path, "ab", buffering=0, opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 file.write(line)
 
 
-def gist(completion: Any) -> list[Any]:
+def comparable_answer(completion: Any) -> list[Any]:
     """What must be the same in two honest answers: the text, and each tool call without its id."""
     try:
         message = completion["choices"][0]["message"]
@@ -140,9 +140,9 @@ async def replay(gateway: Gateway, sample: Sample) -> Verdict:
             headers={"x-llmgate-redundancy": "1"},
             claim=Claim(avoid=frozenset(backend.name for backend in gateway.pool) - others),
         ) as reply:
-            witness, answer = reply.backend and reply.backend.name, gist(Event(b"", reply.body).json())
+            replayed_on, answer = reply.backend and reply.backend.name, comparable_answer(Event(b"", reply.body).json())
     except GatewayError as error:
         return Verdict("skipped", f"no route without its nodes answered: {error.summary or error.message}")
-    if witness not in others:
+    if replayed_on not in others:
         return Verdict("skipped", "the replay was not answered by other nodes")
-    return Verdict("agreed" if answer == sample.answer else "differed", f"replayed on {witness}")
+    return Verdict("agreed" if answer == sample.answer else "differed", f"replayed on {replayed_on}")

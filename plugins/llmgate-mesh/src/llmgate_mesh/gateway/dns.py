@@ -20,7 +20,7 @@ import dns.resolver
 from llmgate import Backend, ConfigError, Gateway, Seconds, checked, fan_out, hookimpl
 from llmgate_mesh.gateway.roster import Roster
 from llmgate_mesh.network import addresses_of
-from llmgate_mesh.topology import digest
+from llmgate_mesh.topology import digest, host_port
 
 logger = logging.getLogger("llmgate")
 
@@ -40,7 +40,7 @@ class _Server(NamedTuple):
 
 
 class Dns:
-    """Finds backends in DNS, and keeps looking."""
+    """Finds backends in DNS, and looks them up again at intervals."""
 
     @checked
     def __init__(
@@ -77,7 +77,7 @@ class Dns:
             self._servers = known.get(self._url, [])
             Roster.of(gateway).want(self, [self._backend(server, gateway) for server in self._servers])
 
-        async def keep_looking() -> None:
+        async def refresh_loop() -> None:
             while True:
                 await asyncio.sleep(self._interval)
                 await refresh()
@@ -85,7 +85,7 @@ class Dns:
         try:
             await refresh()
             async with fan_out() as tasks:
-                tasks.start_soon(keep_looking)
+                tasks.start_soon(refresh_loop)
                 yield
         finally:
             Roster.of(gateway).withdraw(self)
@@ -95,7 +95,7 @@ class Dns:
         return {"name": self._host, "servers": len(self._servers), "problem": self._problem}
 
     def _backend(self, server: _Server, gateway: Gateway) -> Backend:
-        where = f"[{server.host}]:{server.port}" if ":" in server.host else f"{server.host}:{server.port}"
+        where = host_port(server.host, server.port)
         login, at, _ = self._url.netloc.rpartition("@")
         options: dict[str, Any] = {"weight": server.weight}
         if server.backup:

@@ -1,4 +1,4 @@
-"""The `mesh` plugin: makes a backend of each route whose nodes are all trusted and alive."""
+"""The `mesh` plugin: makes a backend of each route whose nodes all answer and are not banned."""
 
 from __future__ import annotations
 
@@ -35,18 +35,18 @@ from llmgate import (
 )
 from llmgate_mesh.client import MIB, Client, secret
 from llmgate_mesh.gateway.admin import admin_endpoints
-from llmgate_mesh.gateway.audit import Sampler
+from llmgate_mesh.gateway.audit import AuditLog
 from llmgate_mesh.gateway.backend import RouteBackend
-from llmgate_mesh.gateway.directory import Directory
-from llmgate_mesh.gateway.lookup import Lookup
+from llmgate_mesh.gateway.bans import PREFIX, Bans, VoteLosses, deterministic, memo_key
+from llmgate_mesh.gateway.discovery import Discovery
 from llmgate_mesh.gateway.roster import Roster
-from llmgate_mesh.gateway.trust import PREFIX, Losses, Trust, deterministic, memo_key
+from llmgate_mesh.gateway.tracker_client import TrackerClient
 from llmgate_mesh.network import ANYWHERE, Networks
-from llmgate_mesh.topology import MOST_ROUTES, Route
+from llmgate_mesh.topology import MAX_ROUTES, Route
 
 logger = logging.getLogger("llmgate")
 
-_A_NODE_MAY_BE_GONE = (Failure.UNREACHABLE, Failure.DIED, Failure.SERVER, Failure.TIMEOUT)
+_NODE_FAILURES = (Failure.UNREACHABLE, Failure.DIED, Failure.SERVER, Failure.TIMEOUT)
 
 
 class Mesh:
@@ -60,7 +60,7 @@ class Mesh:
         tracker: str | None = None,
         routes: Sequence[Route] = (),
         key: str | None = None,
-        redundancy: Annotated[int, Meta(gt=0, le=MOST_ROUTES)] = 3,
+        redundancy: Annotated[int, Meta(gt=0, le=MAX_ROUTES)] = 3,
         slots: Count = 4,
         tags: Mapping[str, str] | None = None,
         interval: Seconds = 5,
@@ -82,34 +82,34 @@ class Mesh:
         self._slots = slots
         self._tags = tags or {}
         self._interval = interval
-        self._trust = Trust(banned_nodes, banned_wallets)
-        self._losses = Losses(quarantine_after) if quarantine_after else None
-        self._sampler = Sampler(audit_file, audit_rate, audit_bytes) if audit_file else None
-        lookup = None if tracker is None else Lookup(tracker, redundancy, Client(ANYWHERE, self._key, timeout))
+        self._bans = Bans(banned_nodes, banned_wallets)
+        self._losses = VoteLosses(quarantine_after) if quarantine_after else None
+        self._audit_log = AuditLog(audit_file, audit_rate, audit_bytes) if audit_file else None
+        source = None if tracker is None else TrackerClient(tracker, redundancy, Client(ANYWHERE, self._key, timeout))
         prober = Client(self._networks, self._key, timeout)
-        self._directory = Directory(models, routes, lookup, prober, self._trust)
+        self._discovery = Discovery(models, routes, source, prober, self._bans)
 
     # Finding routes.
 
     @hookimpl
     @contextlib.asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        if self._sampler:
-            self._sampler.open()
+        if self._audit_log:
+            self._audit_log.open()
         self._gateway, self._stale = gateway, asyncio.Event()
-        self._directory.resume(gateway.stores.kept.setdefault("mesh.listings", {}))
-        unfollow = gateway.stores.follow(PREFIX, self._obey)
+        self._discovery.resume(gateway.stores.kept.setdefault("mesh.listings", {}))
+        unfollow = gateway.stores.follow(PREFIX, self._on_ban_changed)
         try:
             await self._refresh()
             async with fan_out() as tasks:
-                tasks.start_soon(self._keep_looking)
+                tasks.start_soon(self._refresh_loop)
                 yield
         finally:
             unfollow()
             Roster.of(gateway).withdraw(self)
-            await self._directory.aclose()
+            await self._discovery.aclose()
 
-    async def _keep_looking(self) -> None:
+    async def _refresh_loop(self) -> None:
         while True:
             with anyio.move_on_after(self._interval):
                 await self._stale.wait()
@@ -121,54 +121,54 @@ class Mesh:
     async def _refresh(self) -> None:
         self._stale.clear()
         working = [backend for backend in self._gateway.pool if isinstance(backend, RouteBackend) and backend.in_flight]
-        await self._directory.refresh({node.endpoint for backend in working for node in backend.route.nodes})
-        self._publish()
+        await self._discovery.refresh({node.endpoint for backend in working for node in backend.route.nodes})
+        self._update_pool()
 
-    def _obey(self, key: str, value: bytes | None) -> None:
-        self._trust.note(key, value)
-        self._publish()
+    def _on_ban_changed(self, key: str, value: bytes | None) -> None:
+        self._bans.update(key, value)
+        self._update_pool()
         self._stale.set()
 
-    def _publish(self) -> None:
+    def _update_pool(self) -> None:
         backends = [
             RouteBackend.of(route, self._networks, self._key, self._slots, self._tags)
             for model in self._models
-            for route in self._directory.routes(model)
-            if not self._objection(route)
+            for route in self._discovery.routes(model)
+            if not self._why_unusable(route)
         ]
         Roster.of(self._gateway).want(self, backends)
 
-    def _objection(self, route: Route) -> str:
-        """Why a route is not used, or nothing."""
+    def _why_unusable(self, route: Route) -> str:
+        """Empty if the route can be used."""
         for node in route.nodes:
-            if fault := self._directory.fault(node):
-                return f"node {node.name!r}: {fault}"
-        return "it is quarantined" if self._trust.quarantined(route.name) else ""
+            if problem := self._discovery.problem(node):
+                return f"node {node.name!r}: {problem}"
+        return "it is quarantined" if self._bans.quarantined(route.name) else ""
 
     # Serving calls.
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        return self._explaining(call, call_next) if call.model in self._models else call_next(call)
+        return self._explain_failure(call, call_next) if call.model in self._models else call_next(call)
 
     @contextlib.asynccontextmanager
-    async def _explaining(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-        """After the fact, so that other backends and fallbacks have had their turn."""
+    async def _explain_failure(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        """Explains only after the call has failed, so that other backends and fallbacks are tried first."""
         try:
             async with call_next(call) as reply:
                 yield reply
         except GatewayError as error:
-            if error.code in ("model_not_found", "no_backend") and (why := self._why_none(call.model)):
+            if error.code in ("model_not_found", "no_backend") and (why := self._why_no_route(call.model)):
                 message = f"The mesh has no route for {call.requested_model!r}. {why}."
                 raise NoBackendError(message, retry_after=self._interval) from None
             raise
 
-    def _why_none(self, model: str) -> str:
-        objections = [self._objection(route) for route in self._directory.routes(model)]
-        if not all(objections):
+    def _why_no_route(self, model: str) -> str:
+        problems = [self._why_unusable(route) for route in self._discovery.routes(model)]
+        if not all(problems):
             return ""
-        listing = self._directory.listings[model]
-        causes = [f"One is unusable: {objections[0]}"] if objections else []
+        listing = self._discovery.listings[model]
+        causes = [f"One is unusable: {problems[0]}"] if problems else []
         if listing.problem:
             causes.append(f"Asking the tracker failed: {listing.problem}")
         elif not (causes or listing.coverage):
@@ -182,7 +182,7 @@ class Mesh:
             backend
             for backend in backends
             if not isinstance(backend, RouteBackend)
-            or (call.model and not any(map(self._directory.banned, backend.route.nodes)))
+            or (call.model and not any(map(self._discovery.banned, backend.route.nodes)))
         ]
 
     @hookimpl
@@ -195,15 +195,15 @@ class Mesh:
     async def _attempt(self, call: Call, backend: RouteBackend, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
             async with call_next(call) as reply:
-                if self._sampler and self._sampler.wants(call):
-                    reply = await self._sampler.watch(call, backend, reply)
+                if self._audit_log and self._audit_log.should_sample(call):
+                    reply = await self._audit_log.sample(call, backend, reply)
                 yield reply
         except BackendError as error:
-            if error.failure in _A_NODE_MAY_BE_GONE:
-                # We look for ourselves, since a first node could blame a rival. The retry waits for what we find.
-                await self._directory.probe(backend.route.nodes)
-                if self._objection(backend.route):
-                    self._publish()
+            if error.failure in _NODE_FAILURES:
+                # Probe them all, since the first node could falsely blame another. The retry waits for the result.
+                await self._discovery.probe(backend.route.nodes)
+                if self._why_unusable(backend.route):
+                    self._update_pool()
                     self._stale.set()
             raise
 
@@ -220,14 +220,14 @@ class Mesh:
             logger.warning("Backend %r is quarantined: it keeps losing deterministic votes.", name)
             await self._gateway.stores.memos.put(memo_key("quarantine", name), b"1")
 
-    # Telling of it.
+    # Reporting.
 
     @hookimpl
     def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
         listed = {entry.get("model", entry["id"]) for entry in models}
         entries = [*models, *({"id": name, "model": name} for name in self._models if name not in listed)]
         return [
-            entry | {"shard_coverage_percentage": self._directory.coverage(model)}
+            entry | {"shard_coverage_percentage": self._discovery.coverage(model)}
             if (model := entry.get("model", entry["id"])) in self._models
             else entry
             for entry in entries
@@ -237,22 +237,22 @@ class Mesh:
     def status(self) -> dict[str, Any]:
         models = {
             model: {
-                "coverage": self._directory.coverage(model),
+                "coverage": self._discovery.coverage(model),
                 "problem": listing.problem,
-                "routes": {route.name: self._objection(route) or "in use" for route in self._directory.routes(model)},
+                "routes": {r.name: self._why_unusable(r) or "in use" for r in self._discovery.routes(model)},
             }
-            for model, listing in self._directory.listings.items()
+            for model, listing in self._discovery.listings.items()
         }
         return {
             "models": models,
-            "banned_nodes": self._trust.listed("nodes"),
-            "banned_wallets": self._trust.listed("wallets"),
-            "quarantined": self._trust.listed("quarantine"),
+            "banned_nodes": self._bans.listed("nodes"),
+            "banned_wallets": self._bans.listed("wallets"),
+            "quarantined": self._bans.listed("quarantine"),
         }
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
-        return admin_endpoints(self._trust, self.status)
+        return admin_endpoints(self._bans, self.status)
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:

@@ -22,19 +22,19 @@ from llmgate_mesh.node.membership import Membership
 from llmgate_mesh.node.model import Model
 from llmgate_mesh.node.pipeline import Pipeline
 from llmgate_mesh.node.request import ChatRequest
+from llmgate_mesh.node.runner import Runner
 from llmgate_mesh.node.settings import Settings
-from llmgate_mesh.node.worker import Worker
 from llmgate_mesh.server import application, invalid, json_response, read_as, read_body, require_key
-from llmgate_mesh.topology import LONGEST_ROUTE, Shard, check_order, span
+from llmgate_mesh.topology import MAX_ROUTE_NODES, Shard, check_order, span
 from llmgate_mesh.wire import Envelope, WireError
 
-_LARGEST_CHAT = 16 * MIB
-_Hops = Annotated[list[Shard], msgspec.Meta(max_length=LONGEST_ROUTE)]
+_MAX_CHAT_BYTES = 16 * MIB
+_Hops = Annotated[list[Shard], msgspec.Meta(max_length=MAX_ROUTE_NODES)]
 
 
 class NodeServer:
     def __init__(self, model: Model, settings: Settings, membership: Membership | None = None) -> None:
-        self.worker = Worker(model, settings)
+        self.runner = Runner(model, settings)
         self._model = model
         self._settings = settings
         self._membership = membership
@@ -49,17 +49,17 @@ class NodeServer:
 
     @contextlib.asynccontextmanager
     async def _lifespan(self, app: Starlette) -> AsyncIterator[None]:
-        with contextlib.closing(self.worker):
+        with contextlib.closing(self.runner):
             async with contextlib.aclosing(self._client), fan_out() as tasks:
                 tasks.start_soon(self._sweep)
                 if self._membership:
-                    tasks.start_soon(self._membership.keep)
+                    tasks.start_soon(self._membership.keep_alive)
                 yield
 
     async def _sweep(self) -> None:
         while True:
             await asyncio.sleep(self._settings.expiry / 4)
-            self.worker.sessions.sweep()
+            self.runner.sessions.sweep()
 
     async def _models(self, request: Request) -> Response:
         require_key(request, self._settings.key)
@@ -68,7 +68,7 @@ class NodeServer:
             "object": "model",
             "shard_start": self._model.layers[0],
             "shard_end": self._model.layers[-1],
-            "sessions": len(self.worker.sessions),
+            "sessions": len(self.runner.sessions),
         }
         return json_response({"object": "list", "data": [entry]})
 
@@ -76,43 +76,43 @@ class NodeServer:
         require_key(request, self._settings.key)
         try:
             envelope = Envelope.parse(request.headers)
-            self._check_meant_for_us(request, envelope)
+            self._check_forward(request, envelope)
             position = _position(request)
             tensor = envelope.unpack(await read_body(request, envelope.body_limit))
         except WireError as error:
             raise invalid(f"The request breaks the wire format: {error}.") from None
-        tensor = await self.worker.advance(envelope.session, position, tensor)
+        tensor = await self.runner.advance(envelope.session, position, tensor)
         return Response(envelope.pack(tensor), headers=envelope.headers)
 
     async def _close_session(self, request: Request) -> Response:
         require_key(request, self._settings.key)
-        self.worker.sessions.close(request.path_params["name"])
+        self.runner.sessions.close(request.path_params["name"])
         return Response(status_code=204)
 
     async def _chat(self, request: Request) -> Any:
         require_key(request, self._settings.key)
-        chat = await read_as(request, ChatRequest, _LARGEST_CHAT)
+        chat = await read_as(request, ChatRequest, _MAX_CHAT_BYTES)
         self._check_model(chat.model)
-        return Completion(chat, self.worker, Pipeline(self.worker, self._hops(request), self._client, self._settings))
+        return Completion(chat, self.runner, Pipeline(self.runner, self._hops(request), self._client, self._settings))
 
     def _check_model(self, name: str) -> None:
         if name != self._settings.name:
             raise GatewayError(404, f"This node serves only {self._settings.name!r}.", code="model_not_found")
 
-    def _check_meant_for_us(self, request: Request, envelope: Envelope) -> None:
+    def _check_forward(self, request: Request, envelope: Envelope) -> None:
         self._check_model(unquote(request.headers.get("x-meshnet-model", "")) or self._settings.name)
         ours, (_, tokens, width) = span(self._model.layers), envelope.shape
         if request.headers.get("x-meshnet-layers", ours) != ours:
             raise GatewayError(409, f"This node has the layers {ours}.", code="wrong_layers")
         if width != self._model.width:
             raise invalid(f"This model's hidden size is {self._model.width}, not {width}.")
-        if tokens > self.worker.context:
+        if tokens > self.runner.context:
             raise GatewayError(
-                413, f"A tensor has at most {self.worker.context} tokens (--context).", code="limit_exceeded"
+                413, f"A tensor has at most {self.runner.context} tokens (--context).", code="limit_exceeded"
             )
 
     def _hops(self, request: Request) -> list[Shard]:
-        """The later nodes. A route that will not do is a 404, so that the gateway notes it and tries another."""
+        """The later nodes. An unusable route is a 404, so that the gateway notes it and tries another."""
         model = self._model
         try:
             if not model.is_head:

@@ -15,17 +15,17 @@ from llmgate.protocol import DONE, OPENAI, SSE, Event, usage_object
 from llmgate_mesh.node.generation import Generation
 from llmgate_mesh.node.pipeline import Pipeline
 from llmgate_mesh.node.request import ChatRequest
-from llmgate_mesh.node.worker import Worker
+from llmgate_mesh.node.runner import Runner
 from llmgate_mesh.server import json_response
 
 
 class Completion:
     """An ASGI response. A hang-up stops the work, which Starlette's own would not do before the first byte."""
 
-    def __init__(self, request: ChatRequest, worker: Worker, pipeline: Pipeline) -> None:
+    def __init__(self, request: ChatRequest, runner: Runner, pipeline: Pipeline) -> None:
         self._request = request
         self._pipeline = pipeline
-        self._generation = Generation(request, worker, pipeline)
+        self._generation = Generation(request, runner, pipeline)
         self._head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": request.model}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

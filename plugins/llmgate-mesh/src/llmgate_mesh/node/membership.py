@@ -20,7 +20,7 @@ _TIMEOUT = 5
 _RETRY_SECONDS = 1.0
 
 
-class _Welcome(msgspec.Struct):
+class _Registered(msgspec.Struct):
     node_id: str
     expires_in: Seconds
 
@@ -31,23 +31,23 @@ class Membership:
         self._client = Client(ANYWHERE, token, _TIMEOUT)
         self._registration = msgspec.json.encode(Registration(endpoint, layers[0], layers[-1], model))
 
-    async def keep(self) -> None:
-        """Until it is cancelled, when it leaves. The node serves the routes that it is in, tracker or no tracker."""
-        said, registered = "", False
+    async def keep_alive(self) -> None:
+        """Runs until cancelled, and then deregisters. The node keeps serving its routes if the tracker is down."""
+        last_logged, registered = "", False
         try:
             while True:
                 try:
-                    welcome = (await self._client.ask("POST", self._url, self._registration)).read(_Welcome)
+                    reply = (await self._client.request("POST", self._url, self._registration)).read(_Registered)
                 except PeerError as error:
-                    level, news, pause = logging.WARNING, f"Registering failed: {error}.", _RETRY_SECONDS
+                    level, message, pause = logging.WARNING, f"Registering failed: {error}.", _RETRY_SECONDS
                 else:
-                    level, news, pause = logging.INFO, f"Registered as {welcome.node_id!r}.", welcome.expires_in / 3
+                    level, message, pause = logging.INFO, f"Registered as {reply.node_id!r}.", reply.expires_in / 3
                     registered = True
-                if news != said:
-                    logger.log(level, "%s", said := news)
+                if message != last_logged:
+                    logger.log(level, "%s", last_logged := message)
                 await asyncio.sleep(pause)
         finally:
             with anyio.CancelScope(shield=True), contextlib.suppress(PeerError):
                 if registered:
-                    await self._client.ask("DELETE", self._url)
+                    await self._client.request("DELETE", self._url)
             await self._client.aclose()

@@ -17,7 +17,7 @@ _EMBEDDINGS = "model.embed_tokens.weight"
 
 
 class Model:
-    """The node with layer 0 also has the two ends: the tokenizer and embeddings, and the last norm and output head."""
+    """The node with layer 0 also has the tokenizer, the embeddings, the last norm and the output head."""
 
     def __init__(self, checkpoint: Checkpoint, layers: range, dtype: str = "float32", device: str = "cpu") -> None:
         if layers[-1] >= checkpoint.depth:
@@ -33,13 +33,13 @@ class Model:
         self.dtype = dtype
         self.is_head = layers[0] == 0
         self._checkpoint = checkpoint
-        self._place = {"device": device, "dtype": getattr(torch, dtype)}
+        self._tensor_options = {"device": device, "dtype": getattr(torch, dtype)}
         with torch.device("meta"):  # Which allocates nothing.
-            self._stack = transformers.AutoModel.from_config(_narrowed(checkpoint.config, layers)).eval()
+            self._stack = transformers.AutoModel.from_config(_config_for_layers(checkpoint.config, layers)).eval()
         self._norm, self._stack.norm, self._stack.embed_tokens = self._stack.norm, torch.nn.Identity(), None
         self._stack.rotary_emb = type(self._stack.rotary_emb)(self._stack.config).to(device)
         if self.is_head:
-            self._load_ends()
+            self._load_head()
         self._load_layers()
 
     def new_cache(self) -> Any:
@@ -62,9 +62,9 @@ class Model:
 
     def _from_wire(self, tensor: Tensor) -> Any:
         flat = torch.frombuffer(bytearray(tensor.data), dtype=getattr(torch, tensor.dtype))
-        return flat.view(tensor.shape).to(**self._place)
+        return flat.view(tensor.shape).to(**self._tensor_options)
 
-    def _load_ends(self) -> None:
+    def _load_head(self) -> None:
         self.tokenizer = self._checkpoint.tokenizer()
         self.end_tokens = self._checkpoint.end_tokens() | {self.tokenizer.eos_token_id}
         output = _EMBEDDINGS if self._checkpoint.config.tie_word_embeddings else "lm_head.weight"
@@ -79,7 +79,7 @@ class Model:
             layer.load_state_dict({key: weights[name] for key, name in keys.items()}, assign=True)
 
     def _read(self, names: set[str]) -> dict[str, Any]:
-        return {name: tensor.to(**self._place, copy=True) for name, tensor in self._checkpoint.tensors(names)}
+        return {name: tensor.to(**self._tensor_options, copy=True) for name, tensor in self._checkpoint.tensors(names)}
 
 
 def use_threads(count: int | None) -> None:
@@ -87,7 +87,7 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
-def _narrowed(config: Any, layers: range) -> Any:
+def _config_for_layers(config: Any, layers: range) -> Any:
     """The configuration of a model that has only these layers."""
     config = copy.deepcopy(config)
     config.num_hidden_layers = len(layers)

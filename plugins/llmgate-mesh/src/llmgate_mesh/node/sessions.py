@@ -1,4 +1,4 @@
-"""The attention caches of the calls that pass through a node: so many, so long, and for so long."""
+"""The attention caches of the calls that pass through a node, limited in number, tokens and idle time."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
+from cachetools import TTLCache
+
 from llmgate import GatewayError
 
 
@@ -14,31 +16,26 @@ from llmgate import GatewayError
 class Session:
     cache: Any
     tokens: int = 0
-    expires: float = 0
 
 
 class Sessions:
     def __init__(
         self,
         new_cache: Callable[[], Any],
-        most: int,
+        max_sessions: int,
         context: int,
         expiry: float,
         clock: Callable[[], float] = monotonic,
     ) -> None:
         self._new_cache = new_cache
-        self._most = most
         self._context = context
-        self._expiry = expiry
-        self._clock = clock
-        self._open: dict[str, Session] = {}
+        self._open: TTLCache[str, Session] = TTLCache(max_sessions, expiry, clock)
 
     def __len__(self) -> int:
         return len(self._open)
 
     def extend(self, name: str, position: int | None, tokens: int) -> Any:
         """The cache for a session's next tokens. A lost cache is an error: going on without it would give nonsense."""
-        self.sweep()
         session = self._open.get(name)
         held = session.tokens if session else 0
         if position not in (None, held):
@@ -47,16 +44,15 @@ class Sessions:
         if held + tokens > self._context:
             raise GatewayError(413, f"A session holds at most {self._context} tokens (--context).", code="session_full")
         if session is None:
-            if len(self._open) >= self._most:
-                raise GatewayError(503, f"The node has {self._most} sessions already (--sessions).", code="node_busy")
-            session = self._open[name] = Session(self._new_cache())
+            if (count := len(self._open)) >= self._open.maxsize:  # Evicting one would break a running call.
+                raise GatewayError(503, f"The node has {count} sessions already (--sessions).", code="node_busy")
+            session = Session(self._new_cache())
         session.tokens += tokens
-        session.expires = self._clock() + self._expiry
+        self._open[name] = session  # Storing it again restarts its expiry.
         return session.cache
 
     def close(self, name: str) -> None:
         self._open.pop(name, None)
 
     def sweep(self) -> None:
-        now = self._clock()
-        self._open = {name: session for name, session in self._open.items() if session.expires > now}
+        self._open.expire()

@@ -12,7 +12,7 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str]) -> None:
         self._decode = decode
-        self._said: list[int] = []
+        self._sent: list[int] = []
         self._waiting: list[int] = []
 
     def add(self, token: int) -> str:
@@ -20,11 +20,11 @@ class Detokenizer:
         text = self.rest()
         if not text or text.endswith(_INCOMPLETE):
             return ""
-        self._said, self._waiting = self._waiting, []
+        self._sent, self._waiting = self._waiting, []
         return text
 
     def rest(self) -> str:
-        return self._decode(self._said + self._waiting)[len(self._decode(self._said)) :]
+        return self._decode(self._sent + self._waiting)[len(self._decode(self._sent)) :]
 
 
 class StopFinder:

@@ -14,14 +14,14 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from llmgate import GatewayError
-from llmgate_mesh.server import application, bears, invalid, json_response, read_as, require_key
-from llmgate_mesh.topology import MOST_ROUTES, Node, Shard, coverage, span
-from llmgate_mesh.tracker.config import Member, TrackerConfig
+from llmgate_mesh.server import application, has_bearer_token, invalid, json_response, read_as, require_key
+from llmgate_mesh.topology import MAX_ROUTES, Node, Shard, coverage, span
+from llmgate_mesh.tracker.config import NodeConfig, TrackerConfig
 from llmgate_mesh.tracker.planner import plan
 
 logger = logging.getLogger("llmgate")
 
-_LONGEST_REGISTRATION = 16 * 1024
+_MAX_REGISTRATION_BYTES = 16 * 1024
 
 
 class Registration(Shard):
@@ -55,19 +55,19 @@ class Tracker:
         )
 
     async def _register(self, request: Request) -> Response:
-        member = self._member(request)
-        said = await read_as(request, Registration, _LONGEST_REGISTRATION)
-        self._check(member, said)
-        node = Node(said.endpoint, said.shard_start, said.shard_end, member.id, member.wallet, member.score)
-        if member.id not in self._entries or self._entries[member.id].node != node:
-            logger.info("Node %r has layers %s of %r at %s.", member.id, span(node.layers), said.model, node.endpoint)
-        self._entries[member.id] = _Entry(said.model, node, self._clock() + self._config.expiry)
-        return json_response({"node_id": member.id, "expires_in": self._config.expiry})
+        known = self._authenticate(request)
+        shard = await read_as(request, Registration, _MAX_REGISTRATION_BYTES)
+        self._check(known, shard)
+        node = Node(shard.endpoint, shard.shard_start, shard.shard_end, known.id, known.wallet, known.score)
+        if known.id not in self._entries or self._entries[known.id].node != node:
+            logger.info("Node %r has layers %s of %r at %s.", known.id, span(node.layers), shard.model, node.endpoint)
+        self._entries[known.id] = _Entry(shard.model, node, self._clock() + self._config.expiry)
+        return json_response({"node_id": known.id, "expires_in": self._config.expiry})
 
     async def _leave(self, request: Request) -> Response:
-        member = self._member(request)
-        if self._entries.pop(member.id, None):
-            logger.info("Node %r has left.", member.id)
+        known = self._authenticate(request)
+        if self._entries.pop(known.id, None):
+            logger.info("Node %r has left.", known.id)
         return Response(status_code=204)
 
     async def _models(self, request: Request) -> Response:
@@ -91,8 +91,8 @@ class Tracker:
     async def _routes(self, request: Request) -> Response:
         require_key(request, self._config.key)
         count = request.query_params.get("redundancy", "1")
-        if not re.fullmatch("[0-9]{1,3}", count) or not 1 <= int(count) <= MOST_ROUTES:
-            raise invalid(f"`redundancy` must be a whole number from 1 to {MOST_ROUTES}.")
+        if not re.fullmatch("[0-9]{1,3}", count) or not 1 <= int(count) <= MAX_ROUTES:
+            raise invalid(f"`redundancy` must be a whole number from 1 to {MAX_ROUTES}.")
         return json_response({"routes": self._plan(request, int(count))})
 
     def _plan(self, request: Request, count: int) -> list[dict[str, Any]]:
@@ -108,23 +108,23 @@ class Tracker:
         message = f"The nodes make no whole route: they have {coverage(nodes, layers):g}% of the layers."
         raise GatewayError(404, message, code="no_route")
 
-    def _member(self, request: Request) -> Member:
-        for member in self._config.nodes:
-            if bears(request, member.token):
-                return member
+    def _authenticate(self, request: Request) -> NodeConfig:
+        for known in self._config.nodes:
+            if has_bearer_token(request, known.token):
+                return known
         raise GatewayError(401, "This needs the token of a node in the tracker's file.", code="invalid_api_key")
 
-    def _check(self, member: Member, said: Registration) -> None:
-        layers = self._layers(said.model)
-        if member.models is not None and said.model not in member.models:
-            raise GatewayError(403, f"This node may not serve {said.model!r}.", code="model_not_allowed")
-        if member.endpoint not in (None, said.endpoint):
+    def _check(self, known: NodeConfig, shard: Registration) -> None:
+        layers = self._layers(shard.model)
+        if known.models is not None and shard.model not in known.models:
+            raise GatewayError(403, f"This node may not serve {shard.model!r}.", code="model_not_allowed")
+        if known.endpoint not in (None, shard.endpoint):
             raise GatewayError(403, "The tracker's file gives this node another endpoint.", code="wrong_endpoint")
-        if said.shard_end >= layers:
-            raise invalid(f"{said.model!r} has only the layers {span(range(layers))}.")
-        holders = {other.id for other in self._config.nodes if other.endpoint == said.endpoint}
-        holders |= {entry.node.name for entry in self._alive() if entry.node.endpoint == said.endpoint}
-        if holders - {member.id}:
+        if shard.shard_end >= layers:
+            raise invalid(f"{shard.model!r} has only the layers {span(range(layers))}.")
+        owners = {other.id for other in self._config.nodes if other.endpoint == shard.endpoint}
+        owners |= {entry.node.name for entry in self._alive() if entry.node.endpoint == shard.endpoint}
+        if owners - {known.id}:
             raise GatewayError(409, "Another node has this endpoint.", code="endpoint_taken")
 
     def _layers(self, model: str) -> int:

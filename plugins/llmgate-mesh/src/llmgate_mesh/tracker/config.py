@@ -13,7 +13,7 @@ from llmgate_mesh.client import secret
 from llmgate_mesh.topology import NodeId, Score, Wallet, origin
 
 
-class Member(Struct, forbid_unknown_fields=True):
+class NodeConfig(Struct, forbid_unknown_fields=True):
     id: NodeId
     token: str
     wallet: Wallet | None = None
@@ -26,29 +26,29 @@ class Member(Struct, forbid_unknown_fields=True):
         self.endpoint = self.endpoint and origin(self.endpoint)
 
     def __repr__(self) -> str:
-        return f"<Member {self.id}>"
+        return f"<NodeConfig {self.id}>"
 
 
 class TrackerConfig(Struct, forbid_unknown_fields=True):
     key: str
     models: dict[str, Annotated[int, Meta(gt=0, le=10_000)]]
-    """How many layers each has. No node is believed about that."""
-    nodes: list[Member]
+    """How many layers each has. Nodes are not trusted to report that."""
+    nodes: list[NodeConfig]
     expiry: Seconds = 30
     version: Literal[1] = 1
 
     def __post_init__(self) -> None:
         self.key = secret(self.key, "key")
         ids, secrets = set[str](), {self.key}
-        for member in self.nodes:
-            if member.id in ids:
-                raise ValueError(f"there are two nodes with the id {member.id!r}")
-            if member.token in secrets:
-                raise ValueError(f"the token of {member.id!r} is also the key or another node's token")
-            if unknown := set(member.models or ()) - self.models.keys():
-                raise ValueError(f"{member.id!r} has the model {min(unknown)!r}, which `models` does not list")
-            ids.add(member.id)
-            secrets.add(member.token)
+        for node in self.nodes:
+            if node.id in ids:
+                raise ValueError(f"there are two nodes with the id {node.id!r}")
+            if node.token in secrets:
+                raise ValueError(f"the token of {node.id!r} is also the key or another node's token")
+            if unknown := set(node.models or ()) - self.models.keys():
+                raise ValueError(f"{node.id!r} has the model {min(unknown)!r}, which `models` does not list")
+            ids.add(node.id)
+            secrets.add(node.token)
 
     def __repr__(self) -> str:
         return f"<TrackerConfig of {len(self.nodes)} nodes>"

@@ -18,7 +18,7 @@ class _Edge:
     node: Node
     start: int
     end: int
-    price: int
+    cost: int
     """Among equals, prefers high scores and few hops. A whole number, so that rounding cannot make a cycle."""
     flow: int = 0
     taken: int = 0
@@ -27,25 +27,25 @@ class _Edge:
 def plan(nodes: Sequence[Node], layers: int, count: int) -> list[list[Node]]:
     """Exactly `count` routes, the same again where there are no others; or none, if the nodes make no whole model."""
     edges = [
-        _Edge(node, node.shard_start, node.shard_end + 1, _price(node))
+        _Edge(node, node.shard_start, node.shard_end + 1, _cost(node))
         for node in sorted(nodes, key=lambda node: (node.shard_start, node.name))
     ]
-    sharing = count * sum(edge.price for edge in edges) + 1  # More than any difference in prices.
+    reuse_cost = count * sum(edge.cost for edge in edges) + 1  # More than any difference in costs.
     for _ in range(count):
-        if not _add_route(edges, layers, sharing):
+        if not _add_route(edges, layers, reuse_cost):
             return []
     return [_take_route(edges, layers) for _ in range(count)]
 
 
-def _price(node: Node) -> int:
+def _cost(node: Node) -> int:
     score = 1 if node.score is None else max(node.score, 1e-6)
     return round(1000 * len(node.layers) / score) + 100
 
 
-def _add_route(edges: list[_Edge], layers: int, sharing: int) -> bool:
+def _add_route(edges: list[_Edge], layers: int, reuse_cost: int) -> bool:
     """Bellman-Ford, where going against the flow refunds an edge's last use."""
-    moves = [(edge.start, edge.end, edge.price + sharing * edge.flow, edge) for edge in edges]
-    moves += [(edge.end, edge.start, -edge.price - sharing * (edge.flow - 1), edge) for edge in edges if edge.flow]
+    moves = [(edge.start, edge.end, edge.cost + reuse_cost * edge.flow, edge) for edge in edges]
+    moves += [(edge.end, edge.start, -edge.cost - reuse_cost * (edge.flow - 1), edge) for edge in edges if edge.flow]
     costs: dict[int, int] = {0: 0}
     reached_by: dict[int, _Edge] = {}
     improved = True
@@ -69,7 +69,7 @@ def _take_route(edges: list[_Edge], layers: int) -> list[Node]:
     route, at = [], 0
     while at < layers:
         left = [edge for edge in edges if edge.start == at and edge.taken < edge.flow]
-        edge = min(left, key=lambda edge: (edge.taken, edge.price / len(edge.node.layers)))
+        edge = min(left, key=lambda edge: (edge.taken, edge.cost / len(edge.node.layers)))
         edge.taken += 1
         route.append(edge.node)
         at = edge.end

@@ -1,4 +1,5 @@
 import asyncio
+import codecs
 import json
 import stat
 
@@ -21,7 +22,7 @@ async def test_a_ban_takes_out_every_route_through_a_node_at_once_until_it_is_li
             path = "/admin/mesh/bans/" + ban.format(port=tracker.sockets["b1"].port)
             assert (await test.client.post(path, headers=bearer("wrong"))).status_code == 401
             assert (await test.client.post(path)).status_code == 200
-            assert not any("b1" in name for name in names(test))
+            assert [name for name in names(test) if "b1" in name] == []
             await until(lambda: names(test) == {"sim:a1+b2", "sim:a2+b2"})
             await test.client.delete(path)
             await until(lambda: names(test) == {"sim:a1+b1", "sim:a2+b2"})
@@ -131,14 +132,16 @@ async def test_an_audit_replays_samples_on_other_nodes_and_points_at_the_cheat(t
             }
             assert (len(samples), stat.S_IMODE(path.stat().st_mode)) == (3, 0o600)
 
-            with path.open("a") as file:
-                file.write('{"version": 1, "id": "cut sh')
+            cut_in_a_character = '{"version": 1, "id": "é'.encode()[:-1]
+            path.write_bytes(codecs.BOM_UTF8 + path.read_bytes() + cut_in_a_character)
             before = path.read_bytes()
             assert await audit(test, path) == 1
-            said = capsys.readouterr().out
-            assert "Node c: 1 differed, 0 agreed" in said and "In all: 1 differed, 2 agreed, 1 skipped" in said
+            message = capsys.readouterr().out
+            assert "Node c: 1 differed, 0 agreed" in message
+            assert "In all: 1 differed, 2 agreed, 1 skipped" in message
             replays = [record for record in test.records if record.caller == "mesh-audit"]
-            assert all(replay.backend != s["backend"] for replay, s in zip(replays, samples, strict=True))
+            for replay, sample in zip(replays, samples, strict=True):
+                assert replay.backend != sample["backend"]
             assert path.read_bytes() == before
 
             monkeypatch.setenv("LLMGATE_KEY", "wrong")
@@ -163,10 +166,10 @@ async def test_the_audit_file_is_bounded(tmp_path):
     async with simulated_mesh(THREE) as tracker, gateway_with(mesh(tracker=tracker.url, **options)) as test:
         for n in range(12):
             await test.chat(f"Call {n}", temperature=0)
-    assert {path.name: 0 < path.stat().st_size <= 700 for path in tmp_path.glob("audit*")} == {
-        "audit.jsonl": True,
-        "audit.jsonl.1": True,
-    }
+    sizes = {path.name: path.stat().st_size for path in tmp_path.glob("audit*")}
+    assert sizes.keys() == {"audit.jsonl", "audit.jsonl.1"}
+    for size in sizes.values():
+        assert 0 < size <= 700
 
 
 async def test_an_audit_file_that_cannot_be_written_stops_the_start(tmp_path):

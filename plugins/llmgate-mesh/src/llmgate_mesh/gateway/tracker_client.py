@@ -9,10 +9,10 @@ from urllib.parse import quote, urlencode
 from msgspec import Meta, Struct
 
 from llmgate import ConfigError
-from llmgate_mesh.client import Client, PeerError
+from llmgate_mesh.client import Client, PeerError, PeerResponse
 from llmgate_mesh.topology import Layer, Node, Route, origin
 
-_MOST_HEAD_WORKERS = 1024
+_MAX_HEAD_WORKERS = 1024
 
 
 class _Model(Struct):
@@ -32,7 +32,7 @@ class _HeadWorker(Node):
 
 
 class _HeadWorkers(Struct):
-    head_workers: Annotated[list[_HeadWorker], Meta(max_length=_MOST_HEAD_WORKERS)]
+    head_workers: Annotated[list[_HeadWorker], Meta(max_length=_MAX_HEAD_WORKERS)]
 
 
 class _Route(Struct):
@@ -48,7 +48,7 @@ class _Routes(Struct):
     routes: list[_Route]
 
 
-class Lookup:
+class TrackerClient:
     """Each method raises `PeerError`. A 404 for a model's nodes is no failure: it says that there are none."""
 
     def __init__(self, url: str, redundancy: int, client: Client) -> None:
@@ -60,22 +60,17 @@ class Lookup:
         self._client = client
 
     async def coverage(self) -> dict[str, float]:
-        answer = await self._client.ask("GET", f"{self.url}/v1/models")
+        answer = await self._client.request("GET", f"{self.url}/v1/models")
         return {model.id: model.shard_coverage_percentage for model in answer.read(_Models).data}
 
     async def head_workers(self, model: str) -> list[Route]:
-        try:
-            answer = await self._client.ask("GET", f"{self.url}/v1/head-workers/{quote(model)}")
-        except PeerError as error:
-            return _none_if_not_found(error)
-        return [_route(model, [worker]) for worker in answer.read(_HeadWorkers).head_workers]
+        answer = await self._get_if_found(f"/v1/head-workers/{quote(model)}")
+        return [_route(model, [worker]) for worker in answer.read(_HeadWorkers).head_workers] if answer else []
 
     async def routes(self, model: str, avoid: Collection[str]) -> list[Route]:
         query = urlencode({"model": model, "redundancy": self._redundancy, "avoid": sorted(avoid)}, doseq=True)
-        try:
-            answer = await self._client.ask("GET", f"{self.url}/v1/routes?{query}")
-        except PeerError as error:
-            return _none_if_not_found(error)
+        if (answer := await self._get_if_found(f"/v1/routes?{query}")) is None:
+            return []
         routes = answer.read(_Routes).routes
         if len(routes) != self._redundancy:
             raise PeerError(f"its answer is malformed: it has {len(routes)} routes, not {self._redundancy}")
@@ -84,15 +79,17 @@ class Lookup:
     async def aclose(self) -> None:
         await self._client.aclose()
 
+    async def _get_if_found(self, path: str) -> PeerResponse | None:
+        try:
+            return await self._client.request("GET", self.url + path)
+        except PeerError as error:
+            if error.status != 404:
+                raise
+            return None
+
 
 def _route(model: str, nodes: list[Node]) -> Route:
     try:
         return Route(model, nodes)
     except ValueError as error:
         raise PeerError(f"its answer is malformed: {error}") from None
-
-
-def _none_if_not_found(error: PeerError) -> list[Route]:
-    if error.status != 404:
-        raise error
-    return []

@@ -1,23 +1,21 @@
-"""Bans and quarantines. Each is a standing memo, so it reaches every worker."""
+"""Bans and quarantines. Each is a memo with no expiry, so it reaches every worker."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
+from cachetools import LRUCache
+
 from llmgate import Call, Record
 from llmgate_mesh.topology import Node, origin
-
-logger = logging.getLogger("llmgate")
 
 Kind = Literal["nodes", "wallets", "quarantine"]
 PREFIX = "mesh/1/"
 """Of memo keys. The 1 is the format's version; a kind and a name follow."""
 
-_MOST_SUSPECTS = 10_000
+_MAX_COUNTED_BACKENDS = 10_000
 
 
 def memo_key(kind: Kind, name: str) -> str:
@@ -31,43 +29,42 @@ def node_key(name: str) -> str:
     return name
 
 
-class Trust:
+class Bans:
     def __init__(self, nodes: Iterable[str], wallets: Iterable[str]) -> None:
-        self._written = {memo_key("nodes", name) for name in nodes} | {memo_key("wallets", name) for name in wallets}
+        self._configured = {memo_key("nodes", name) for name in nodes} | {memo_key("wallets", name) for name in wallets}
         self._memos: set[str] = set()
 
-    def note(self, key: str, value: bytes | None) -> None:
+    def update(self, key: str, value: bytes | None) -> None:
         if value is None:
             self._memos.discard(key)
         else:
             self._memos.add(key)
 
-    def written(self, key: str) -> bool:
-        """Whether it comes from the configuration."""
-        return key in self._written
+    def is_configured(self, key: str) -> bool:
+        return key in self._configured
 
     def banned(self, node: Node) -> bool:
         keys = [f"{PREFIX}nodes/{node.name}", f"{PREFIX}nodes/{node.endpoint.partition('://')[2]}"]
         if node.wallet_address:
             keys.append(memo_key("wallets", node.wallet_address))
-        return any(key in self._written or key in self._memos for key in keys)
+        return any(key in self._configured or key in self._memos for key in keys)
 
     def quarantined(self, backend: str) -> bool:
         return memo_key("quarantine", backend) in self._memos
 
     def listed(self, kind: Kind) -> list[str]:
         start = f"{PREFIX}{kind}/"
-        return sorted(key.removeprefix(start) for key in self._written | self._memos if key.startswith(start))
+        return sorted(key.removeprefix(start) for key in self._configured | self._memos if key.startswith(start))
 
 
-class Losses:
+class VoteLosses:
     """Counts the deterministic votes that each backend has lost in a row."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._counts: Counter[str] = Counter()
+        self._counts: LRUCache[str, int] = LRUCache(_MAX_COUNTED_BACKENDS)
 
-    def count(self, record: Record, ours: Callable[[str], bool]) -> Iterator[str]:
+    def count(self, record: Record, is_mesh_backend: Callable[[str], bool]) -> Iterator[str]:
         """Yields each backend that this vote takes to the limit."""
         vote: dict[str, Any] = record.notes["vote"]
         winners, dissenters = set(vote["winners"]), set(vote["dissenters"])
@@ -76,13 +73,11 @@ class Losses:
         members = {attempt.backend: {name for name, _, _ in attempt.shares} for attempt in record.attempts}
         shared = set.intersection(*(members.get(winner, set()) for winner in winners))
         for winner in winners - dissenters:
-            del self._counts[winner]
-        if len(self._counts) > _MOST_SUSPECTS:
-            self._counts.clear()
-        for loser in filter(ours, dissenters & members.keys()):
+            self._counts.pop(winner, None)
+        for loser in filter(is_mesh_backend, dissenters & members.keys()):
             # If the winners all have a node that the loser lacks, that one node may be what is wrong.
             if shared <= members[loser]:
-                self._counts[loser] += 1
+                self._counts[loser] = self._counts.get(loser, 0) + 1
                 if self._counts[loser] >= self._limit:
                     del self._counts[loser]
                     yield loser

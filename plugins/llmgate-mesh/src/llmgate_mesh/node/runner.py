@@ -15,7 +15,7 @@ from llmgate_mesh.wire import Tensor
 T = TypeVar("T")
 
 
-class Worker:
+class Runner:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
         self.context = min(settings.context, model.context)
