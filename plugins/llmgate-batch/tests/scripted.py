@@ -117,6 +117,12 @@ class Scripted:
         self.batches.insert(0, batch)
         return batch
 
+    def restore(self, batch, lines):
+        """Takes on a job that was submitted to another instance."""
+        self.add(**batch)
+        self.lines[batch["id"]] = lines
+        self.files[batch["input_file_id"]] = "\n".join(map(json.dumps, lines)).encode()
+
     async def list(self, request):
         ids, limit = [batch["id"] for batch in self.batches], int(request.query_params.get("limit", 20))
         assert 1 <= limit <= 100

@@ -43,7 +43,8 @@ async def test_a_job_from_upload_to_deletion(tmp_path):
             await sdk.batches.cancel(batch.id)
         with pytest.raises(openai.BadRequestError, match="output, not an upload"):
             await sdk.batches.create(input_file_id=batch.output_file_id, endpoint=CHAT, completion_window="24h")
-        assert [(await sdk.files.delete(file.id)).deleted async for file in sdk.files.list(limit=1)] == [True, True]
+        replies = [await sdk.files.delete(file.id) async for file in sdk.files.list(limit=1)]
+        assert [reply.id for reply in replies if reply.deleted] == [batch.output_file_id, batch.input_file_id]
         await until(lambda: stored(tmp_path) == [])
     assert (tmp_path / "llmgate-batches").stat().st_mode & 0o077 == 0
 
@@ -120,6 +121,11 @@ async def test_a_bad_upload_is_refused_and_leaves_nothing(tmp_path):
         ({"files": {"file": ("f", b"x" * 1001)}}, 413, "1000 bytes (max_bytes)"),
         ({"content": unmeasured(), "headers": form, "data": None}, 413, "max_bytes"),
         ({"files": {"file": ("f", b"\r\n \n")}}, 400, "empty"),
+        ({"files": {"file": ("f", b"{}\n\xe9")}}, 400, "Line 2 is not valid UTF-8. Save the file as UTF-8."),
+        ({"files": {"file": ("f", b"\xe9", "text/plain; charset=utf-8")}}, 400, "invalid_encoding"),
+        ({"files": {"file": ("f", b"\xe9", "text/plain; charset=unknown")}}, 400, "invalid_encoding"),
+        ({"files": {"file": ("f", b"\xe9", "text/plain; charset=zip")}}, 400, "invalid_encoding"),
+        ({"files": {"file": ("f", b"\xe9\n" * 4, "text/plain; charset=latin-1")}}, 413, "max_lines"),
         ({"files": {"other": good}}, 400, "no `file`"),
         ({"files": [("file", good), ("file", good)]}, 400, "one `file`"),
         ({"files": {"file": good}, "data": {"purpose": "fine-tune"}}, 400, "`purpose`"),
@@ -138,6 +144,20 @@ async def test_a_bad_upload_is_refused_and_leaves_nothing(tmp_path):
             assert words in reply.text, reply.text
             assert stored(tmp_path) == [], reply.text
         assert (await run(sdk, numbered(3) + b"\n\n\n")).status == "completed"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "stated"),
+    [("3 €", "cp1252", "windows-1252"), ("привет", "cp1251", "windows-1251"), ("café", "utf-8", "ISO-8859-1")],
+)
+async def test_a_stated_charset_is_used_for_a_file_that_is_not_unicode(text, encoding, stated, tmp_path):
+    content = jsonl([request("a", text)])
+    upload = "f", content.decode().encode(encoding), f"text/plain; charset={stated}"
+    async with batching(tmp_path) as (_, sdk):
+        file = await sdk.files.create(file=upload, purpose="batch")
+        assert file.bytes == len(content)
+        batch = await sdk.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
+        assert await answers(sdk, await ended(sdk, batch)) == [("a", text)]
 
 
 async def test_a_huge_upload_is_refused_before_it_is_sent_and_a_broken_one_is_removed(tmp_path):
@@ -177,7 +197,7 @@ async def test_bad_lines_fail_the_job_by_number_before_any_runs(tmp_path):
     async with batching(tmp_path) as (test, sdk):
         batch = await run(sdk, content)
         assert batch.status == "failed"
-        assert bool(batch.failed_at) is True
+        assert batch.failed_at >= batch.created_at
         assert test.records == []
         found = [(error.line, error.code) for error in batch.errors.data]
         assert found == [(3, "invalid_json_line"), (4, "duplicate_custom_id"), (5, "invalid_url")]
@@ -225,11 +245,11 @@ async def test_a_store_that_cannot_be_read_is_named_and_left_alone(damage, tmp_p
     path = tmp_path / "batches.sqlite3"
     if damage == "newer":
         with closing(sqlite3.connect(path)) as database:
-            database.execute("pragma user_version = 2")
+            database.execute("pragma user_version = 3")
     else:
         path.write_text("not a database " * 100)
     gateway = Gateway(plugins=[Batches(tmp_path)], open=True)
-    with pytest.raises(ConfigError, match="has format 2" if damage == "newer" else "cannot be read"):
+    with pytest.raises(ConfigError, match="has format 3" if damage == "newer" else "cannot be read"):
         await gateway.start()
     await gateway.stop()
     assert path.stat().st_size

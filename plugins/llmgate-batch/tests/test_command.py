@@ -72,12 +72,14 @@ async def test_run_starts_again_when_the_last_jobs_results_are_gone(batch, tmp_p
 async def test_mistakes_are_one_line(batch, tmp_path):
     Path("good.jsonl").write_bytes(numbered(1))
     Path("bad.jsonl").write_bytes(jsonl([request(0) | {"url": "\x1b[2J"}]))
+    Path("ansi.jsonl").write_bytes(jsonl([request(0), request(1, "café")]).decode().encode("cp1252"))
     async with batching(tmp_path) as (test, _), rig() as plain:
         for url, arguments, wanted, words in [
             (test.url, "run none.jsonl", 2, "none.jsonl: No such file"),
             (test.url, "run good.jsonl -o no/such.jsonl", 2, "such.jsonl: No such file"),
             (test.url, "run good.jsonl --within soon", 2, "such as `24h`"),
             (test.url, "run bad.jsonl", 1, r"Line 1 has the `url` '\x1b[2J'"),
+            (test.url, "run ansi.jsonl", 2, "Line 2 is not valid UTF-8. Save the file as UTF-8."),
             (test.url, "attach batch_1", 2, "no batch 'batch_1'"),
             (plain.url, "run good.jsonl", 2, "Add `batches` to its plugins"),
             (f"127.0.0.1:{free_port()}", "run good.jsonl", 2, "no gateway answers"),
@@ -85,7 +87,7 @@ async def test_mistakes_are_one_line(batch, tmp_path):
             code, said = await batch(url, *arguments.split())
             assert code == wanted, said
             assert words in said, said
-    assert sorted(path.name for path in tmp_path.glob("*.*")) == ["bad.jsonl", "good.jsonl"]
+    assert sorted(path.name for path in tmp_path.glob("*.*")) == ["ansi.jsonl", "bad.jsonl", "good.jsonl"]
 
 
 async def test_cancel_then_attach_gives_what_finished(batch, tmp_path):
@@ -124,8 +126,8 @@ async def test_the_bar_outlasts_a_restart_of_the_gateway_and_ctrl_c_leaves_the_j
             await until(lambda: shows("waiting for the gateway"))
             process.send_signal(signal.SIGINT)
             assert await process.wait() == 130
-            assert shows("The job goes on.") is True
-            assert shows("Traceback") is False
+            await until(lambda: shows("The job goes on."))
+            assert b"Traceback" not in screen
         finally:
             if process.returncode is None:
                 process.kill()

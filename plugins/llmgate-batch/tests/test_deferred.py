@@ -64,7 +64,7 @@ async def test_a_streaming_caller_is_kept_alive_and_gets_tool_calls_and_usage(tm
             for _ in range(5):
                 await read_until(lines, ": batch pending")
             provider.held = False
-            assert not any('"usage"' in line for line in await read_until(lines, "[DONE]"))
+            assert [line for line in await read_until(lines, "[DONE]") if '"usage"' in line] == []
         options = {"include_usage": True}
         async with sdk.chat.completions.stream(model="batch/big", messages=HELLO, stream_options=options) as stream:
             final = await stream.get_final_completion()

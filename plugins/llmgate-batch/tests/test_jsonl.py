@@ -19,7 +19,7 @@ def read(folder, content, longest=1000):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n", " \n\n\t\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
 def test_however_it_was_saved(encoding, ending, tmp_path):
     for text in (TEXT, TEXT.rstrip(), f"\n{TEXT}\x1a"):
         lines = read(tmp_path, text.replace("\n", ending).encode(encoding))
@@ -43,7 +43,7 @@ def test_joined_files_separators_in_text_and_what_python_writes(tmp_path):
         (b'{"custom_id": "a",', "invalid_json_line", "column 19"),
         (b"[{}, {}]", "invalid_json_line", "one whole request on each line"),
         (b"[" * 900, "invalid_json_line", "not JSON"),
-        ('{"a": "é'.encode() + b'\xff"}', "invalid_json_line", "Save the file as UTF-8"),
+        ('{"a": "é'.encode() + b'\xff"}', "invalid_encoding", "Save the file as UTF-8"),
         (b"x" * 2500, "line_too_long", "limits.body_bytes"),
         ({"custom_id": 7}, "invalid_custom_id", "in quotes"),
         ({"custom_id": ""}, "invalid_custom_id", "`custom_id`"),
@@ -57,7 +57,8 @@ def test_a_bad_line_is_named_by_the_number_that_an_editor_shows(line, code, word
     bad = line if isinstance(line, bytes) else json.dumps(request("x") | line).encode()
     *_, problem, after = read(tmp_path, jsonl(REQUESTS) + b"\r\n" + bad + b"\n" + jsonl([request("z")]))
     assert (problem.code, problem.line, after.number) == (code, 4, 5)
-    assert problem.message.startswith("Line 4 ") and words in problem.message
+    assert problem.message.startswith("Line 4 ")
+    assert words in problem.message
 
 
 @given(st.binary(max_size=60), st.sampled_from([b"", b"\xff\xfe", b"\xef\xbb\xbf", b'{"custom_id":"a","body":']))
@@ -74,17 +75,12 @@ def test_lines_with_a_model_and_a_long_prefix_in_common_sort_together(cases):
         return {"seed": number, "messages": [system, asked], "model": model}
 
     ordered = sorted(cases, key=lambda case: sort_key(body(*case)))
-    assert all(len({case[:2] for case in ordered[start : start + 3]}) == 1 for start in range(0, 18, 3))
+    assert [len({case[:2] for case in ordered[start : start + 3]}) for start in range(0, 18, 3)] == [1] * 6
     assert len({model for model, _, _ in ordered[:9]}) == 1
 
 
-def test_a_windows_file_is_not_taken_for_utf8_where_it_happens_to_be_valid(tmp_path):
-    texts = ["„groß“", "«\xa0ÉTÉ\xa0»", "CAFÉ\u2019S", "«\xa0café\xa0»"]
-    lines = read(tmp_path, jsonl(request(n, text) for n, text in enumerate(texts)).decode().encode("cp1252"))
-    assert [json.loads(line.body)["messages"][0]["content"] for line in lines] == texts
-
-
-@pytest.mark.parametrize("text", ["café", "żaba łapa", "你好", "👍"])
-def test_a_windows_line_does_not_change_the_utf8_lines_before_it(text, tmp_path):
-    lines = read(tmp_path, jsonl([request(0, text)]) + jsonl([request(1, "thé")]).decode().encode("cp1252"))
-    assert [json.loads(line.body)["messages"][0]["content"] for line in lines] == [text, "thé"]
+@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), ("привет", "cp1251"), ("日本語", "shift_jis")])
+def test_a_code_page_is_not_guessed(text, encoding, tmp_path):
+    before, problem = read(tmp_path, jsonl([request(0, "plain"), request(1, text)]).decode().encode(encoding))
+    assert before.custom_id == "0"
+    assert problem == Problem("invalid_encoding", "Line 2 is not valid UTF-8. Save the file as UTF-8.", line=2)

@@ -56,7 +56,7 @@ async def test_a_line_fails_only_its_caller_and_is_never_sent_again(status, resu
         await cleaned_up(test, provider)
         assert (len(provider.jobs), test.gateway.pool.get("deferred").state) == (1, "ready")
         assert [len(record.attempts) for record in test.records] == [1, 1]
-        assert not any("Too hot" in str(record.error) for record in test.records)
+        assert "Too hot" not in str([str(record.error) for record in test.records])
 
 
 async def test_an_error_after_the_first_beat_is_raised_by_the_sdk(tmp_path):
@@ -107,7 +107,7 @@ async def test_steps_that_fail_are_tried_again(tmp_path, caplog):
         await cleaned_up(test, provider)
         assert len(provider.jobs) == 1
         assert provider.asked["list"] == 0
-        assert not (any(provider.faults.values()))
+        assert {step: left for step, left in provider.faults.items() if left} == {}
         assert "No poll for Bearer [hidden]" in caplog.text
         assert KEY not in caplog.text
 

@@ -60,7 +60,8 @@ async def test_two_hundred_lines_across_a_kill_9(servers, tmp_path):
             found = await answers(sdk, batch)
     assert (batch.status, batch.request_counts.failed, batch.error_file_id) == ("completed", 0, None)
     assert [name for name, _ in found] == list(map(str, range(200)))
-    assert all(text for _, text in found) and batch.usage.input_tokens_details.cached_tokens > 0
+    assert [custom_id for custom_id, text in found if not text] == []
+    assert batch.usage.input_tokens_details.cached_tokens > 0
 
 
 @pytest.mark.timeout(300)
@@ -107,4 +108,5 @@ async def test_one_gateway_defers_to_another_through_nginx_with_a_short_read_tim
 
 def test_the_benchmark_runs():
     said = run_benchmark("batch", "--seconds 1 --lines 50 500")
-    assert all(measure in said for measure in ("Slots busy", "p95", "500 lines"))
+    for measure in ("Slots busy", "p95", "500 lines"):
+        assert measure in said

@@ -210,5 +210,5 @@ async def test_waiting_for_funds_uses_up_no_calls_a_minute(tmp_path):
     plugins = [{"use": "limits", "calls_per_minute": 7}, LEDGER | {"monthly_budget": 2000}]
     async with batching(tmp_path, SimulatedServer(slots=8, answer=Answer(delay=0.05)), plugins=plugins) as (test, sdk):
         assert (await run(sdk, numbered(6))).request_counts.completed == 6
-        assert any(record.status == 429 for record in test.records)
+        assert 429 in [record.status for record in test.records]
         assert [(await test.chat()).status_code for _ in range(2)] == [200, 429]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -40,16 +40,13 @@ class Client:
     def upload(self, source: Path) -> str:
         name = source.name.encode(errors="replace").decode()
         with source.open("rb") as file:
-            return str(
-                self._request_json("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})["id"]
-            )
+            reply = self._request_json("POST", "files", data={"purpose": "batch"}, files={"file": (name, file)})
+        return str(reply["id"])
 
     def has_file(self, file_id: str) -> bool:
-        try:
-            self._request_json("GET", f"files/{quote(file_id, '')}")
-        except _MissingError:
-            return False
-        return True
+        with suppress(_MissingError):
+            return bool(self._request_json("GET", f"files/{quote(file_id, '')}"))
+        return False
 
     def create(self, file_id: str, endpoint: str, window: str, metadata: Mapping[str, str]) -> dict[str, Any]:
         body = {"input_file_id": file_id, "endpoint": endpoint, "completion_window": window, "metadata": metadata}
@@ -76,10 +73,8 @@ class Client:
         parts = {path: path.with_name(f"{path.name}.{os.getpid()}.part") for path in files}
         try:
             for path, file_id in files.items():
-                with (
-                    self._request("GET", f"files/{quote(file_id, '')}/content") as reply,
-                    parts[path].open("wb") as part,
-                ):
+                url = f"files/{quote(file_id, '')}/content"
+                with self._request("GET", url) as reply, parts[path].open("wb") as part:
                     part.writelines(reply.iter_bytes())
             for path, whole in parts.items():
                 whole.replace(path)

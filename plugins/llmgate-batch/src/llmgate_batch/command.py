@@ -7,7 +7,7 @@ import sys
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -106,11 +106,9 @@ def _endpoint(source: Path) -> str:
     """That of the first line which names one. The gateway names any line that is wrong."""
     with closing(numbered_lines(source, Limits().body_bytes)) as lines:
         for _, text in lines:
-            try:
-                if (endpoint := endpoint_of(parse(text or "").get("url", ENDPOINTS[0]))) in ENDPOINTS:
+            with suppress(BadLineError):
+                if (endpoint := endpoint_of(parse(text).get("url", ENDPOINTS[0]))) in ENDPOINTS:
                     return endpoint
-            except BadLineError:
-                continue
     return ENDPOINTS[0]
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import os
 import sqlite3
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, BinaryIO, Self, TypeVar
 
 import anyio
 import filelock
@@ -18,7 +20,6 @@ from llmgate import ConfigError, GatewayError
 
 T = TypeVar("T")
 
-FORMAT = 1
 _BUSY_SECONDS = 30
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -30,60 +31,60 @@ class StoreError(GatewayError):
     def full(cls) -> StoreError:
         return cls(507, "The disk of the gateway's batch store is full.", code="disk_full")
 
-    @classmethod
-    def failing(cls, cause: str | None) -> StoreError:
-        message = f"The gateway's batch store cannot be used ({cause}). Its disk may be full."
-        return cls(507, message, code="store_failed")
-
 
 @contextmanager
 def store_errors() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
-        raise (StoreError.full() if error.errno in _NO_SPACE else StoreError.failing(error.strerror)) from error
-    except sqlite3.OperationalError as error:
-        full = error.sqlite_errorcode == sqlite3.SQLITE_FULL
-        raise (StoreError.full() if full else StoreError.failing(str(error))) from error
+    except (OSError, sqlite3.OperationalError) as error:
+        if getattr(error, "errno", None) in _NO_SPACE or getattr(error, "sqlite_errorname", "") == "SQLITE_FULL":
+            raise StoreError.full() from error
+        cause = error.strerror if isinstance(error, OSError) else error
+        message = f"The gateway's batch store cannot be used ({cause}). Its disk may be full."
+        raise StoreError(507, message, code="store_failed") from error
 
 
-def make_folder(folder: Path) -> None:
-    """It will hold prompts and answers, so a new one is closed to other users, and to git."""
+def write_file(path: Path, chunks: Iterable[bytes]) -> int:
+    """Returns the size. The file is replaced whole or not at all, so `chunks` may read the old one."""
+    part = path.with_suffix(".part")
     try:
-        if not folder.is_dir():
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            (folder / ".gitignore").write_text("*\n")
-    except OSError as error:
-        raise ConfigError(f"the folder {folder} cannot be made ({error.strerror}). Set `store` to another.") from None
+        with part.open("wb") as file:
+            file.writelines(chunks)
+            sync(file)
+        return part.replace(path).stat().st_size
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def sync(file: BinaryIO) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 @contextmanager
 def try_lock(path: Path) -> Iterator[bool]:
     """Yields whether it got the lock. The system frees it when its holder dies, however that happens."""
     lock = filelock.FileLock(path, thread_local=False)
-    with store_errors():
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            held = False
-        else:
-            held = True
+    with store_errors(), suppress(filelock.Timeout):
+        lock.acquire(blocking=False)
     try:
-        yield held
+        yield lock.is_locked
     finally:
         lock.release()
 
 
 class Database:
-    """One connection, in a thread of its own. Work that has been asked for is finished even if its task is not.
+    """One connection, in a thread of its own. Work that has been asked for is finished even if its task is not."""
 
-    Unless it is `durable`, a power cut may undo its last changes. A killed process loses none.
-    """
+    schema: Sequence[str]
+    migrations: Sequence[Callable[[sqlite3.Connection], None]] = ()
+    """The first takes format 1 to format 2, and so on. `schema` makes the newest format."""
+    durable = True
+    """If False, a power cut may undo the last changes. A killed process loses none either way."""
 
-    def __init__(self, path: Path, schema: Sequence[str], *, durable: bool = True) -> None:
+    def __init__(self, path: Path, *folders: Path) -> None:
         self._path = path
-        self._schema = schema
-        self._durable = durable
+        self._folders = folders
         self._thread = ThreadPoolExecutor(1, "llmgate-batch")
         self._connection: sqlite3.Connection | None = None
 
@@ -92,7 +93,6 @@ class Database:
         try:
             try:
                 await self._in_thread(self._connect)
-                await self.change(self._check_format)
             except sqlite3.DatabaseError as error:
                 raise ConfigError(f"{self._path} cannot be read ({error}). Move it away, or set `store`.") from None
             yield self
@@ -111,14 +111,7 @@ class Database:
         return await self._in_thread(lambda: work(connection))
 
     async def change(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        """Runs `work` as one transaction, which no other worker's can overlap."""
-
-        def transaction(connection: sqlite3.Connection) -> T:
-            with connection:
-                connection.execute("begin immediate")
-                return work(connection)
-
-        return await self.run(transaction)
+        return await self.run(partial(_transaction, work))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         with anyio.CancelScope(shield=True), store_errors():
@@ -126,18 +119,40 @@ class Database:
         return result
 
     def _connect(self) -> None:
-        # SQLite does not wait its turn to change the journal mode, and workers start together.
-        with filelock.FileLock(self._path.with_suffix(".lock"), _BUSY_SECONDS):
+        for folder in self._folders:
+            _make_folder(folder)
+        # Workers start together. SQLite does not wait to change the journal mode, and a migration may take any time.
+        with filelock.FileLock(self._path.with_suffix(".lock")):
             with suppress(FileExistsError):
                 self._path.touch(0o600, exist_ok=False)  # The folder may be one that others can read.
             self._connection = sqlite3.connect(self._path, _BUSY_SECONDS, isolation_level=None)
             self._connection.execute("pragma journal_mode = wal")
-        self._connection.execute(f"pragma synchronous = {'full' if self._durable else 'normal'}")
+            self._connection.execute(f"pragma synchronous = {'full' if self.durable else 'normal'}")
+            _transaction(self._migrate, self._connection)
 
-    def _check_format(self, connection: sqlite3.Connection) -> None:
-        [found] = connection.execute("pragma user_version").fetchone()
-        if found == 0:
-            for statement in (*self._schema, f"pragma user_version = {FORMAT}"):
-                connection.execute(statement)
-        elif found != FORMAT:
-            raise ConfigError(f"{self._path} has format {found}, and this llmgate-batch reads {FORMAT}. Upgrade it.")
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        [found], newest = connection.execute("pragma user_version").fetchone(), len(self.migrations) + 1
+        if not 0 <= found <= newest:
+            raise ConfigError(f"{self._path} has format {found}, and this llmgate-batch reads {newest}. Upgrade it.")
+        for statement in () if found else self.schema:
+            connection.execute(statement)
+        for migration in self.migrations[found - 1 :] if found else ():
+            migration(connection)
+        if found < newest:
+            connection.execute(f"pragma user_version = {newest}")
+
+
+def _transaction(work: Callable[[sqlite3.Connection], T], connection: sqlite3.Connection) -> T:
+    with connection:
+        connection.execute("begin immediate")  # So that no other worker's transaction overlaps it.
+        return work(connection)
+
+
+def _make_folder(folder: Path) -> None:
+    """It will hold prompts and answers, so a new one is closed to other users, and to git."""
+    try:
+        if not folder.is_dir():
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            (folder / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise ConfigError(f"the folder {folder} cannot be made ({error.strerror}). Set `store` to another.") from None

@@ -14,7 +14,7 @@ from starlette.routing import Route
 
 from llmgate import Count, GatewayError, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
-from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, new_id, now
+from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, invalid, new_id, now
 from llmgate_batch.batches.permissions import normalized
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload
@@ -65,11 +65,9 @@ class Api:
     async def _list_files(self, request: Request) -> Response:
         query, limit = request.query_params, _limit(request, default=10_000, most=10_000)
         if (order := query.get("order", "desc")) not in ("asc", "desc"):
-            raise _invalid("`order` must be `asc` or `desc`.", "order")
+            raise invalid("`order` must be `asc` or `desc`.", "order")
         purpose, after = query.get("purpose") or None, query.get("after") or None
-        return _page(
-            await self._store.files(request.user.name, purpose, after, limit + 1, ascending=order == "asc"), limit
-        )
+        return _page(await self._store.files(request.user.name, purpose, after, limit + 1, order), limit)
 
     async def _show_file(self, request: Request) -> Response:
         return _json(await self._file(request, request.path_params["id"]))
@@ -89,14 +87,14 @@ class Api:
         try:
             body = msgspec.convert(await read_json(request), CreateBatch)
         except msgspec.ValidationError as error:
-            raise _invalid(f"The batch is not valid: {error}.") from None
+            raise invalid(f"The batch is not valid: {error}.") from None
         if (endpoint := endpoint_of(body.endpoint)) not in ENDPOINTS:
-            raise _invalid(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
+            raise invalid(f"`endpoint` must be one of {', '.join(ENDPOINTS)}.", "endpoint")
         if not (window := re.fullmatch(r"([1-9][0-9]{0,5})([smhd])", body.completion_window)):
-            raise _invalid("`completion_window` must be a time such as `24h`, `90m` or `7d`.", "completion_window")
+            raise invalid("`completion_window` must be a time such as `24h`, `90m` or `7d`.", "completion_window")
         file = await self._file(request, body.input_file_id)
         if file.purpose != "batch":
-            raise _invalid("That file is a batch's output, not an upload.", "input_file_id")
+            raise invalid("That file is a batch's output, not an upload.", "input_file_id")
         self._store.require_space(file.bytes)
         created_at = now()
         batch = Batch(
@@ -148,7 +146,7 @@ class Api:
 def _limit(request: Request, *, default: int, most: int) -> int:
     asked = request.query_params.get("limit", str(default))
     if not re.fullmatch(r"[0-9]{1,9}", asked) or not 1 <= int(asked) <= most:
-        raise _invalid(f"`limit` must be a whole number from 1 to {most}.", "limit")
+        raise invalid(f"`limit` must be a whole number from 1 to {most}.", "limit")
     return int(asked)
 
 
@@ -161,7 +159,3 @@ def _page(found: Sequence[File | Batch], limit: int) -> Response:
 
 def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
-
-
-def _invalid(message: str, param: str | None = None) -> GatewayError:
-    return GatewayError(400, message, code="invalid_request", param=param)

@@ -90,12 +90,10 @@ class Executor:
 
     async def _call(self, line: InputLine, request_id: str) -> LineResult:
         headers = {"idempotency-key": request_id}  # So `deferred` does not pay for it again after a restart.
-        claim = Claim(background=True, leave_free=self._leave_free, task=request_id)
+        path, claim = self._batch.endpoint, Claim(background=True, leave_free=self._leave_free, task=request_id)
         self._in_flight[line.model_checksum] += 1
         try:
-            async with self._gateway.submit(
-                self._batch.endpoint, line.body, caller=self.owner, headers=headers, claim=claim
-            ) as reply:
+            async with self._gateway.submit(path, line.body, caller=self.owner, headers=headers, claim=claim) as reply:
                 result = await from_reply(line.custom_id, request_id, reply)
             self._answered += 1
             return result

@@ -2,42 +2,34 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 from collections.abc import AsyncIterator, Container, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import closing
 from functools import partial
 from itertools import starmap
 from pathlib import Path
-from typing import Self
 
 import anyio.lowlevel
 
 from llmgate_batch.batches.jsonl import InputLine
 from llmgate_batch.batches.objects import Counts, Problem, Tokens
 from llmgate_batch.batches.output import LineResult, not_run_line
-from llmgate_batch.storage import Database
+from llmgate_batch.storage import Database, write_file
 
-_SCHEMA = (
-    "create table lines (number integer primary key, custom_id text unique, rank blob, body blob)",
-    "create index lines_by_rank on lines (rank)",
-    "create table results (number integer primary key, ok integer, text blob)",
-    "create table totals (lines, completed, failed, input, cached, output, reasoning)",
-    "insert into totals values (0, 0, 0, 0, 0, 0, 0)",
-)
 _MOST_PROBLEMS = 100
 _BYTES_IN_A_STEP = 1024 * 1024
 _AFTER_ANY_PROMPT = b"\xff" * 1024
 
 
-class JobStore:
-    def __init__(self, path: Path) -> None:
-        self._database = Database(path, _SCHEMA, durable=False)
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[Self]:
-        async with self._database.opened():
-            yield self
+class JobStore(Database):
+    schema = (
+        "create table lines (number integer primary key, custom_id text unique, rank blob, body blob)",
+        "create index lines_by_rank on lines (rank)",
+        "create table results (number integer primary key, ok integer, text blob)",
+        "create table totals (lines, completed, failed, input, cached, output, reasoning)",
+        "insert into totals values (0, 0, 0, 0, 0, 0, 0)",
+    )
+    durable = False
 
     async def load(self, lines: Iterator[InputLine | Problem]) -> list[Problem]:
         """Stores the lines, and returns the first of their problems."""
@@ -56,16 +48,16 @@ class JobStore:
                     return len(problems) < _MOST_PROBLEMS
             return False
 
-        while await self._database.change(step):
+        while await self.change(step):
             await anyio.lowlevel.checkpoint()
-        await self._database.rows("update totals set lines = (select count(*) from lines)")
-        await self._database.rows("pragma wal_checkpoint(truncate)")  # From here on, they survive a power cut.
+        await self.rows("update totals set lines = (select count(*) from lines)")
+        await self.rows("pragma wal_checkpoint(truncate)")  # From here on, they survive a power cut.
         return problems
 
     async def pending(self, except_for: Container[bytes]) -> AsyncIterator[InputLine]:
         """The lines that have no result, by sort key. Models may be added to `except_for` meanwhile."""
         sort_key = b""
-        while lines := await self._database.run(partial(_pending_after, sort_key)):
+        while lines := await self.run(partial(_pending_after, sort_key)):
             for line in lines:
                 if line.model_checksum not in except_for:
                     yield line
@@ -81,10 +73,10 @@ class JobStore:
                     input = input + ?, cached = cached + ?, output = output + ?, reasoning = reasoning + ?"""
                 connection.execute(query, (result.ok, not result.ok, *result.tokens))
 
-        await self._database.change(change)
+        await self.change(change)
 
     async def totals(self) -> tuple[Counts, Tokens]:
-        [(*counts, prompt, cached, output, reasoning)] = await self._database.rows("select * from totals")
+        [(*counts, prompt, cached, output, reasoning)] = await self.rows("select * from totals")
         tokens = Tokens(prompt, {"cached_tokens": cached}, output, {"reasoning_tokens": reasoning}, prompt + output)
         return Counts(*counts), tokens
 
@@ -95,14 +87,10 @@ class JobStore:
             where coalesce(ok, false) = ? order by number"""
 
         def write(connection: sqlite3.Connection) -> int:
-            with path.open("wb") as file, closing(connection.execute(query, [ok])) as rows:
-                for custom_id, text in rows:
-                    file.write(text or not_run_line(custom_id, unfinished))
-                file.flush()
-                os.fsync(file.fileno())
-                return file.tell()
+            with closing(connection.execute(query, [ok])) as rows:
+                return write_file(path, (text or not_run_line(custom_id, unfinished) for custom_id, text in rows))
 
-        return await self._database.run(write)
+        return await self.run(write)
 
 
 def _pending_after(sort_key: bytes, connection: sqlite3.Connection) -> list[InputLine]:

@@ -1,4 +1,4 @@
-"""Reads a batch's input, however it was saved, and says what is wrong with a line."""
+"""Reads a batch's input, in UTF-8, UTF-16 or UTF-32, and says what is wrong with a line."""
 
 from __future__ import annotations
 
@@ -14,11 +14,10 @@ from llmgate.protocol import loads
 from llmgate_batch.batches.objects import Problem
 from llmgate_batch.batches.ordering import sort_key
 
+BAD_ENCODING = "invalid_encoding"
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
 _PADDING = " \t\n\f\v\xa0\ufeff\u200b\x1a\0"
 _UNDECODED = re.compile("[\udc80-\udcff]")
-# What Windows-1252 does not decode to by chance: Latin-1 letters, typography, emoji, or two characters beyond ASCII.
-_SURELY_UTF8 = re.compile("[\xa0-\xff\u2000-\u20ff\U00010000-\U0010ffff]|[\x80-\ud7ff]{2}")
 _LONGEST_ID = 512
 
 
@@ -42,15 +41,18 @@ class BadLineError(Exception):
         return Problem(self.code, f"Line {number} {self.message}", self.param, number)
 
 
-def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | None]]:
-    """Each line that is not blank, with the number that an editor shows. None stands for one that is too long."""
-    encoding = _encoding(path)
+def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | BadLineError]]:
+    """Each line that is not blank, or why it cannot be read, with the number that an editor shows."""
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))
     with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace") as text:
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
             if len(line.removesuffix("\n")) > longest:
                 while line and not line.endswith("\n"):
                     line = text.readline(longest)
-                yield number, None
+                yield number, BadLineError("line_too_long", f"is longer than {longest} bytes (limits.body_bytes).")
+            elif not line.isascii() and _UNDECODED.search(line):
+                yield number, BadLineError(BAD_ENCODING, "is not valid UTF-8. Save the file as UTF-8.")
             elif line := line.strip(_PADDING):
                 yield number, line
 
@@ -58,22 +60,20 @@ def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | None]
 def read_lines(path: Path, endpoint: str, longest: int) -> Generator[InputLine | Problem]:
     for number, text in numbered_lines(path, longest):
         try:
-            if text is None:
-                raise BadLineError("line_too_long", f"is longer than {longest} bytes (limits.body_bytes).")
             yield _checked(number, parse(text), endpoint)
         except BadLineError as error:
             yield error.at(number)
 
 
-def parse(text: str) -> dict[str, Any]:
+def parse(text: str | BadLineError) -> dict[str, Any]:
+    if isinstance(text, BadLineError):
+        raise text
     try:
-        request = loads(_as_utf8(text))
+        request = loads(text.encode())
     except ValueError as error:
-        cause = (
-            f"{error.msg.removesuffix(' at')} at column {error.colno}"
-            if isinstance(error, json.JSONDecodeError)
-            else error
-        )
+        cause = str(error)
+        if isinstance(error, json.JSONDecodeError):
+            cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
         raise BadLineError("invalid_json_line", f"is not JSON ({cause}). Put one whole request on each line.") from None
     if not isinstance(request, dict):
         raise BadLineError("invalid_json_line", "is not a JSON object. Put one whole request on each line.")
@@ -83,31 +83,6 @@ def parse(text: str) -> dict[str, Any]:
 def endpoint_of(url: object) -> str:
     """As with a call, the `/v1` may be left out."""
     return "/v1/" + str(url).strip().strip("/").removeprefix("v1/")
-
-
-def _encoding(path: Path) -> str:
-    """Windows PowerShell writes its own code page, of which a word here and there is valid UTF-8 by chance."""
-    with path.open("rb") as file:
-        if (marked := json.detect_encoding(file.read(4))) != "utf-8":
-            return marked
-    undecoded = beyond_ascii = 0
-    with path.open(encoding="utf-8", errors="surrogateescape") as text:
-        while block := text.read(1024 * 1024):
-            if block.isascii():
-                continue
-            if _SURELY_UTF8.search(block):
-                return "utf-8"
-            undecoded += _UNDECODED.subn("", block)[1]
-            beyond_ascii += len(block) - len(block.encode("ascii", "ignore"))
-    return "cp1252" if undecoded and 2 * undecoded >= beyond_ascii else "utf-8"
-
-
-def _as_utf8(text: str) -> bytes:
-    if text.isascii() or not _UNDECODED.search(text):
-        return text.encode()
-    if _UNDECODED.sub("", text).isascii():  # A line that PowerShell added to a UTF-8 file.
-        return text.encode(errors="surrogateescape").decode("cp1252", "replace").encode()
-    raise BadLineError("invalid_json_line", "mixes UTF-8 with another encoding. Save the file as UTF-8.")
 
 
 def _checked(number: int, request: dict[str, Any], endpoint: str) -> InputLine:

@@ -8,26 +8,23 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from llmgate import Caller
+from llmgate import Caller, GatewayError
 
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
 Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | FinalStatus
 FINAL_STATUSES = ("completed", "failed", "expired", "cancelled")
 
-ENDPOINTS = (
-    "/v1/chat/completions",
-    "/v1/completions",
-    "/v1/embeddings",
-    "/v1/responses",
-    "/v1/messages",
-    "/v1/rerank",
-    "/v1/images/generations",
-)
+_PATHS = ("chat/completions", "completions", "embeddings", "responses", "messages", "rerank", "images/generations")
+ENDPOINTS = tuple(f"/v1/{path}" for path in _PATHS)
 
 
 def new_id(prefix: str) -> str:
     """Ids sort by age, so a page can follow one that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def invalid(message: str, param: str | None = None) -> GatewayError:
+    return GatewayError(400, message, code="invalid_request", param=param)
 
 
 def now() -> int:

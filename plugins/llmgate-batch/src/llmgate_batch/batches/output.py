@@ -31,9 +31,8 @@ async def from_reply(custom_id: str, request_id: str, reply: Reply) -> LineResul
 def from_error(custom_id: str, request_id: str, error: GatewayError) -> LineResult:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    return LineResult(
-        False, _line(custom_id, {"status_code": error.status, "request_id": request_id, "body": body}, None)
-    )
+    response = {"status_code": error.status, "request_id": request_id, "body": body}
+    return LineResult(False, _line(custom_id, response, None))
 
 
 def not_run_line(custom_id: str, problem: Problem) -> bytes:

@@ -25,14 +25,10 @@ def remaining_permissions(owner: Caller, keys: Sequence[Caller]) -> Caller | Non
         return None
     if owner in alike:
         return owner
-    return Caller(
-        owner.name,
-        owner.tags,
-        _common_models(owner, alike),
-        min(owner.weight, max(key.weight for key in alike)),
-        min(owner.priority, max(key.priority for key in alike)),
-        owner.admin and any(key.admin for key in alike),
-    )
+    weight = min(owner.weight, max(key.weight for key in alike))
+    priority = min(owner.priority, max(key.priority for key in alike))
+    admin = owner.admin and any(key.admin for key in alike)
+    return Caller(owner.name, owner.tags, _common_models(owner, alike), weight, priority, admin)
 
 
 def _common_models(owner: Caller, keys: list[Caller]) -> Sequence[str] | None:

@@ -7,39 +7,35 @@ import math
 import shutil
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Self
 
 from msgspec.json import decode, encode
 
+from llmgate_batch.batches.migrations import convert_inputs_to_utf8
 from llmgate_batch.batches.objects import FINAL_STATUSES, Batch, File, JobSettings, Options, now
-from llmgate_batch.storage import Database, StoreError, make_folder, store_errors
+from llmgate_batch.storage import Database, StoreError, store_errors
 
-_SCHEMA = (
-    "create table files (id text primary key, owner text, purpose text, expires_at integer, document blob)",
-    "create index files_by_owner on files (owner, id)",
-    "create table batches (id text primary key, owner text, ended_at integer, terms blob, document blob)",
-    "create index batches_by_owner on batches (owner, id)",
-    "create index batches_by_end on batches (ended_at, id)",
-)
 # A file with no row may be one that a worker is still writing.
 _ABANDONED_SECONDS = 3600
 
 
-class Store:
+class Store(Database):
+    schema = (
+        "create table files (id text primary key, owner text, purpose text, expires_at integer, document blob)",
+        "create index files_by_owner on files (owner, id)",
+        "create table batches (id text primary key, owner text, ended_at integer, terms blob, document blob)",
+        "create index batches_by_owner on batches (owner, id)",
+        "create index batches_by_end on batches (ended_at, id)",
+    )
+
     def __init__(self, folder: Path, options: Options) -> None:
+        super().__init__(folder / "batches.sqlite3", folder, folder / "files", folder / "jobs")
         self.folder = folder
         self._options = options
-        self._index = Database(folder / "batches.sqlite3", _SCHEMA)
-
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[Self]:
-        for folder in (self.folder, self.folder / "files", self.folder / "jobs"):
-            await asyncio.to_thread(make_folder, folder)
-        async with self._index.opened():
-            yield self
+        self.migrations = [partial(convert_inputs_to_utf8, folder / "files")]
 
     def file_path(self, file_id: str) -> Path:
         """Only for an id that was made here, never for one that a request gave."""
@@ -61,25 +57,23 @@ class Store:
         return File(id=file_id, bytes=size, filename=filename, purpose=purpose, created_at=now(), expires_at=expires_at)
 
     async def add_file(self, owner: str, file: File) -> None:
-        await self._index.change(lambda connection: _insert_file(connection, owner, file))
+        await self.change(lambda connection: _insert_file(connection, owner, file))
 
     async def file(self, owner: str, file_id: str) -> File | None:
         query = "select document from files where owner = ? and id = ? and expires_at > ?"
-        rows = await self._index.rows(query, owner, file_id, now())
+        rows = await self.rows(query, owner, file_id, now())
         return decode(rows[0][0], type=File) if rows else None
 
-    async def files(
-        self, owner: str, purpose: str | None, after: str | None, limit: int, *, ascending: bool
-    ) -> list[File]:
-        beyond, order = (">", "asc") if ascending else ("<", "desc")
+    async def files(self, owner: str, purpose: str | None, after: str | None, limit: int, order: str) -> list[File]:
+        beyond, order = (">", "asc") if order == "asc" else ("<", "desc")
         query = f"""
             select document from files where owner = ? and expires_at > ? and purpose = coalesce(?, purpose)
             and coalesce(id {beyond} ?, true) order by id {order} limit ?"""
-        rows = await self._index.rows(query, owner, now(), purpose, after, limit)
+        rows = await self.rows(query, owner, now(), purpose, after, limit)
         return [decode(document, type=File) for (document,) in rows]
 
     async def delete_file(self, file: File) -> None:
-        await self._index.rows("delete from files where id = ?", file.id)
+        await self.rows("delete from files where id = ?", file.id)
         if file.id not in await self._unread_inputs():
             await asyncio.to_thread(self.file_path(file.id).unlink, missing_ok=True)
 
@@ -87,15 +81,15 @@ class Store:
 
     async def add_batch(self, batch: Batch, settings: JobSettings) -> None:
         row = batch.id, settings.owner.name, encode(settings), encode(batch)
-        await self._index.rows("insert into batches values (?, ?, null, ?, ?)", *row)
+        await self.rows("insert into batches values (?, ?, null, ?, ?)", *row)
 
     async def batch(self, owner: str, batch_id: str) -> Batch | None:
-        rows = await self._index.rows("select document from batches where owner = ? and id = ?", owner, batch_id)
+        rows = await self.rows("select document from batches where owner = ? and id = ?", owner, batch_id)
         return decode(rows[0][0], type=Batch) if rows else None
 
     async def batches(self, owner: str, after: str | None, limit: int) -> list[Batch]:
         query = "select document from batches where owner = ? and coalesce(id < ?, true) order by id desc limit ?"
-        return [decode(document, type=Batch) for (document,) in await self._index.rows(query, owner, after, limit)]
+        return [decode(document, type=Batch) for (document,) in await self.rows(query, owner, after, limit)]
 
     async def unfinished(self) -> list[tuple[Batch, JobSettings]]:
         """The oldest first."""
@@ -108,9 +102,7 @@ class Store:
         """Edits the batch as it now stands, and gives its owner `files`: all or nothing."""
 
         def change(connection: sqlite3.Connection) -> Batch:
-            owner, before = connection.execute(
-                "select owner, document from batches where id = ?", [batch_id]
-            ).fetchone()
+            [(owner, before)] = connection.execute("select owner, document from batches where id = ?", [batch_id])
             edit(batch := decode(before, type=Batch))
             if (after := encode(batch)) != before:
                 ended_at = now() if batch.status in FINAL_STATUSES else None
@@ -120,7 +112,7 @@ class Store:
                 _insert_file(connection, owner, file)
             return batch
 
-        return await self._index.change(change)
+        return await self.change(change)
 
     # Clean-up, by the one worker that runs the jobs.
 
@@ -130,7 +122,7 @@ class Store:
     async def clean_up(self) -> None:
         """Removes what has expired, and what a killed worker left behind. Bytes go first, in case the disk is full."""
         moment = now()
-        expiry: dict[str, float] = dict(await self._index.rows("select id, expires_at from files"))
+        expiry: dict[str, float] = dict(await self.rows("select id, expires_at from files"))
         job_stores = await asyncio.to_thread(lambda: list((self.folder / "jobs").glob("batch_*")))
         running = {batch.id for batch, _ in await self.unfinished()}
         needed = await self._unread_inputs()
@@ -145,14 +137,14 @@ class Store:
             _remove([path for path in self.folder.glob("files/file-*") if path.name not in needed and is_expired(path)])
 
         await asyncio.to_thread(remove)
-        await self._index.rows("delete from files where expires_at <= ?", moment)
-        await self._index.rows("delete from batches where ended_at < ?", moment - self._options.keep)
+        await self.rows("delete from files where expires_at <= ?", moment)
+        await self.rows("delete from batches where ended_at < ?", moment - self._options.keep)
 
     async def _unread_inputs(self) -> set[str]:
         return {batch.input_file_id for batch, _ in await self.unfinished() if batch.in_progress_at is None}
 
     async def _with_settings(self, choice: str, *values: int) -> list[tuple[Batch, JobSettings]]:
-        rows = await self._index.rows(f"select document, terms from batches {choice}", *values)
+        rows = await self.rows(f"select document, terms from batches {choice}", *values)
         return [(decode(document, type=Batch), decode(settings, type=JobSettings)) for document, settings in rows]
 
 

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import os
-from collections.abc import AsyncIterator
-from contextlib import closing
-from itertools import islice
+from collections.abc import AsyncIterator, Iterator
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,10 +12,10 @@ import multipart  # type: ignore[import-untyped]
 from starlette.requests import Request
 
 from llmgate import GatewayError
-from llmgate_batch.batches.jsonl import numbered_lines
-from llmgate_batch.batches.objects import File, Options, new_id
+from llmgate_batch.batches.jsonl import BAD_ENCODING, BadLineError, numbered_lines
+from llmgate_batch.batches.objects import File, Options, Problem, invalid, new_id
 from llmgate_batch.batches.store import Store
-from llmgate_batch.storage import store_errors
+from llmgate_batch.storage import store_errors, sync, write_file
 
 _FORM_BYTES = 64 * 1024  # For all that is not the file.
 _IDLE_SECONDS = 300
@@ -31,7 +29,7 @@ class Upload:
         self._fields: dict[str, bytes] = {}
         self._part = ""
         self._filename: str | None = None
-        self._size = 0
+        self._charset: str | None = None
 
     async def save(self) -> File:
         """Leaves nothing behind unless all is well."""
@@ -41,8 +39,8 @@ class Upload:
             with store_errors():
                 await self._receive(boundary, path)
                 keep = self._check_fields()
-                await asyncio.to_thread(self._check_lines, path)
-            file = self._store.new_file(file_id, self._size, self._filename or "upload.jsonl", "batch", keep)
+                await asyncio.to_thread(self._check_text, path)
+            file = self._store.new_file(file_id, path.stat().st_size, self._filename or "upload.jsonl", "batch", keep)
             await self._store.add_file(self._request.user.name, file)
         except BaseException:
             path.unlink(missing_ok=True)
@@ -57,8 +55,7 @@ class Upload:
             raise GatewayError(415, message, code="unsupported_media")
         declared = headers.get("content-length", "")
         size = int(declared[:19]) if declared.isdecimal() else 0
-        if size > self._options.max_bytes + _FORM_BYTES:
-            raise self._too_large()
+        self._check_size(size - _FORM_BYTES)
         self._store.require_space(size)
         return str(parameters["boundary"])
 
@@ -67,17 +64,16 @@ class Upload:
             with path.open("wb") as file, multipart.PushMultipartParser(boundary, max_segment_count=16) as parser:
                 async for chunk in self._chunks():
                     await asyncio.to_thread(self._write_chunk, parser, chunk, file)
-                await asyncio.to_thread(_sync, file)
+                await asyncio.to_thread(sync, file)
         except multipart.MultipartError as error:
-            raise _invalid(f"The form is malformed: {error}") from None
+            raise invalid(f"The form is malformed: {error}") from None
 
     async def _chunks(self) -> AsyncIterator[bytes]:
         stream, received = self._request.stream(), 0
         try:
             while chunk := await asyncio.wait_for(anext(stream), _IDLE_SECONDS):
                 received += len(chunk)
-                if received > self._options.max_bytes + _FORM_BYTES:
-                    raise self._too_large()
+                self._check_size(received - _FORM_BYTES)
                 yield chunk
         except TimeoutError:
             raise GatewayError(408, f"The upload stalled for {_IDLE_SECONDS} s.", code="upload_timeout") from None
@@ -89,47 +85,58 @@ class Upload:
                 self._part = event.name or ""
                 if self._part == "file":
                     if self._filename is not None:
-                        raise _invalid("Upload one `file` at a time.", "file")
-                    self._filename = (event.filename or "")[:255]
+                        raise invalid("Upload one `file` at a time.", "file")
+                    self._filename, self._charset = (event.filename or "")[:255], event.charset
             elif event and self._part == "file":
-                self._size += len(event)
-                if self._size > self._options.max_bytes:
-                    raise self._too_large()
+                self._check_size(file.tell() + len(event))
                 file.write(event)
             elif event:
                 self._fields[self._part] = self._fields.get(self._part, b"") + event
                 if sum(map(len, self._fields.values())) > _FORM_BYTES:
-                    raise _invalid("The requests must be in the form's field `file`.", "file")
+                    raise invalid("The requests must be in the form's field `file`.", "file")
 
     def _check_fields(self) -> float:
         """Returns how long to keep the file."""
         if self._filename is None:
-            raise _invalid("The form has no `file`.", "file")
+            raise invalid("The form has no `file`.", "file")
         if self._fields.get("purpose", b"").strip() != b"batch":
-            raise _invalid("`purpose` must be `batch`: this gateway keeps no other files.", "purpose")
+            raise invalid("`purpose` must be `batch`: this gateway keeps no other files.", "purpose")
         seconds = self._fields.get("expires_after[seconds]")
         if seconds is not None and not (seconds.isdigit() and len(seconds) < 12 and int(seconds)):
-            raise _invalid("`expires_after[seconds]` must be a positive whole number.", "expires_after")
+            raise invalid("`expires_after[seconds]` must be a positive whole number.", "expires_after")
         return int(seconds) if seconds else self._options.keep
 
-    def _check_lines(self, path: Path) -> None:
-        most = self._options.max_lines
+    def _check_text(self, path: Path) -> None:
+        # Unicode comes first, since some clients label every text part as ISO-8859-1.
+        if (problem := self._check_lines(path)) and self._charset:
+            with suppress(LookupError, ValueError):
+                write_file(path, _as_utf8(path, self._charset))
+                problem = self._check_lines(path)
+        if problem:
+            raise GatewayError(400, problem.message, code=problem.code, param="file")
+
+    def _check_lines(self, path: Path) -> Problem | None:
+        """Returns the problem of the first line that cannot be decoded."""
+        most, count = self._options.max_lines, 0
         with closing(numbered_lines(path, self._request.app.limits.body_bytes)) as lines:
-            count = sum(1 for _ in islice(lines, most + 1))
-        if count > most:
-            raise GatewayError(413, f"The file has more than {most} requests (max_lines).", code="limit_exceeded")
+            for count, (number, line) in enumerate(lines, 1):
+                if count > most:
+                    raise _too_large(f"{most} requests (max_lines)")
+                if isinstance(line, BadLineError) and line.code == BAD_ENCODING:
+                    return line.at(number)
         if not count:
-            raise _invalid("The file is empty.", "file")
+            raise invalid("The file is empty.", "file")
+        return None
 
-    def _too_large(self) -> GatewayError:
-        message = f"The file is larger than {self._options.max_bytes} bytes (max_bytes)."
-        return GatewayError(413, message, code="limit_exceeded")
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+    def _check_size(self, size: int) -> None:
+        if size > self._options.max_bytes:
+            raise _too_large(f"{self._options.max_bytes} bytes (max_bytes)")
 
 
-def _invalid(message: str, param: str | None = None) -> GatewayError:
-    return GatewayError(400, message, code="invalid_request", param=param)
+def _too_large(limit: str) -> GatewayError:
+    return GatewayError(413, f"The file has more than {limit}.", code="limit_exceeded")
+
+
+def _as_utf8(path: Path, charset: str) -> Iterator[bytes]:
+    with path.open(encoding=charset, newline="") as text:
+        yield from map(str.encode, iter(lambda: text.read(1024 * 1024), ""))

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import anyio
 
 from llmgate import fan_out
-from llmgate_batch.deferred.job import Backoff, PendingCall, RemoteJob
+from llmgate_batch.deferred.job import Backoff, PendingCall, ProviderJob
 from llmgate_batch.deferred.journal import Journal, JournalEntry
 from llmgate_batch.deferred.provider import Provider, Result
 from llmgate_batch.storage import StoreError
@@ -48,8 +48,8 @@ class Batcher:
         self._journal = journal
         self._limits = limits
         self._backoff = backoff
-        self._jobs: dict[str, RemoteJob] = {}
-        self._gathering: dict[tuple[str, str], tuple[RemoteJob, asyncio.Event]] = {}
+        self._jobs: dict[str, ProviderJob] = {}
+        self._gathering: dict[tuple[str, str], tuple[ProviderJob, asyncio.Event]] = {}
         """By path and model, each with the event that closes it early."""
 
     @asynccontextmanager
@@ -90,7 +90,7 @@ class Batcher:
             for job in self._jobs.values()
         ]
 
-    def _job_with(self, call_id: str) -> RemoteJob | None:
+    def _job_with(self, call_id: str) -> ProviderJob | None:
         return next((job for job in self._jobs.values() if call_id in job.pending), None)
 
     async def _wait(self, path: str, model: str, call: PendingCall, assignment: LineAssignment) -> Result | None:
@@ -104,7 +104,7 @@ class Batcher:
                 job.drop(call)
         return call.result
 
-    def _gather(self, path: str, model: str, call: PendingCall) -> RemoteJob:
+    def _gather(self, path: str, model: str, call: PendingCall) -> ProviderJob:
         kind = path, model
         if kind in self._gathering:
             job, _ = self._gathering[kind]
@@ -112,7 +112,7 @@ class Batcher:
                 self._close(kind, job)
         if kind not in self._gathering:
             entry = JournalEntry(f"job-{secrets.token_hex(12)}", path, time.time())
-            self._jobs[entry.id] = job = RemoteJob(self._provider, self._journal, self._backoff, entry, model)
+            self._jobs[entry.id] = job = ProviderJob(self._provider, self._journal, self._backoff, entry, model)
             self._gathering[kind] = job, (closed := asyncio.Event())
             self._tasks.start_soon(self._submit, job, closed)
         job, _ = self._gathering[kind]
@@ -121,11 +121,11 @@ class Batcher:
             self._close(kind, job)
         return job
 
-    def _close(self, kind: tuple[str, str], job: RemoteJob) -> None:
+    def _close(self, kind: tuple[str, str], job: ProviderJob) -> None:
         if kind in self._gathering and self._gathering[kind][0] is job:
             self._gathering.pop(kind)[1].set()
 
-    async def _submit(self, job: RemoteJob, closed: asyncio.Event) -> None:
+    async def _submit(self, job: ProviderJob, closed: asyncio.Event) -> None:
         with self._tracking(job):
             with anyio.move_on_after(self._limits.seconds):
                 await closed.wait()
@@ -138,7 +138,7 @@ class Batcher:
                 if call.result is None:
                     self._tasks.start_soon(self._resubmit, job, call)
 
-    async def _resubmit(self, job: RemoteJob, call: PendingCall) -> None:
+    async def _resubmit(self, job: ProviderJob, call: PendingCall) -> None:
         """Puts an idempotent call that did not run into another job, since its caller may have left."""
         try:
             await self.answer(job.entry.path, job.model, call.body, call.id, LineAssignment())
@@ -160,7 +160,7 @@ class Batcher:
         try:
             with self._journal.try_to_own(job_id) as owned:
                 if owned and (entry := await self._journal.entry(job_id)):
-                    job = RemoteJob(self._provider, self._journal, self._backoff, entry)
+                    job = ProviderJob(self._provider, self._journal, self._backoff, entry, model="")
                     for call_id in await self._journal.pending_calls(job_id):
                         job.add(PendingCall(call_id, b"", idempotent=True))
                     self._jobs[job_id] = job
@@ -172,7 +172,7 @@ class Batcher:
             logger.error("An unfinished batch job cannot be taken over: %s", error)
 
     @contextmanager
-    def _tracking(self, job: RemoteJob) -> Iterator[None]:
+    def _tracking(self, job: ProviderJob) -> Iterator[None]:
         """However a job's task ends, nobody is left waiting. What the journal has of it is taken up again later."""
         try:
             yield

@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
 T = TypeVar("T")
+Results = dict[str, Result]
 
 NOT_SUBMITTED = "batch_not_submitted"
 _TRIES = 4
@@ -47,10 +48,8 @@ class PendingCall:
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class RemoteJob:
-    def __init__(
-        self, provider: Provider, journal: Journal, backoff: Backoff, entry: JournalEntry, model: str = ""
-    ) -> None:
+class ProviderJob:
+    def __init__(self, provider: Provider, journal: Journal, backoff: Backoff, entry: JournalEntry, model: str) -> None:
         self.entry = entry
         self.model = model
         self.pending: dict[str, PendingCall] = {}
@@ -157,7 +156,7 @@ class RemoteJob:
         self.state = "running"
         with suppress(StoreError):  # A successor can still find the job by its file.
             await self._journal.update(self.entry)
-        progress, results = Progress("running"), dict[str, Result]()
+        progress, results = Progress("running"), Results()
         try:
             progress = await self._wait_for(job_id)
             for file_id in progress.files if self.pending else ():
@@ -192,7 +191,7 @@ class RemoteJob:
                 return self._report(error)
         self.state = "cancelling"
 
-    async def _read(self, file_id: str, results: dict[str, Result]) -> None:
+    async def _read(self, file_id: str, results: Results) -> None:
         async for call_id, result in self._provider.results(file_id):
             if call_id in self.pending:
                 results.setdefault(call_id, result)
@@ -201,16 +200,14 @@ class RemoteJob:
         logger.error("The batch job of the provider's file %r is given up: %r", self.entry.file_id, str(error))
         await self._finish(dict.fromkeys(self.entry.calls, _lost(error)))
 
-    async def _finish(
-        self, results: dict[str, Result], otherwise: Result | None = None, files: tuple[str, ...] = ()
-    ) -> None:
-        """Calls with no result never ran. They get `otherwise`, which is not stored."""
+    async def _finish(self, results: Results, default: Result | None = None, files: Sequence[str] = ()) -> None:
+        """Calls with no result never ran. They get `default`, which is not stored."""
         self.state = "ending"
         self.entry.files_to_delete = [file_id for file_id in (self.entry.file_id, *files) if file_id]
         try:
             await self._journal.save_results(self.entry, results)
         finally:
-            self.resolve({call_id: results.get(call_id, otherwise) for call_id in self.pending})
+            self.resolve({call_id: results.get(call_id, default) for call_id in self.pending})
         await self._delete_files()
 
     async def _delete_files(self) -> None:
@@ -272,7 +269,7 @@ def _lost(error: ProviderError) -> Result:
     return Result.error(502, "batch_lost", f"the job was lost: {error}")
 
 
-def _missing_result_errors(progress: Progress, calls: list[str]) -> dict[str, Result]:
+def _missing_result_errors(progress: Progress, calls: list[str]) -> Results:
     """What to tell each call if the job's files have nothing for it."""
     refused = {calls[line - 1]: why for line, why in progress.bad_lines.items() if 1 <= line <= len(calls)}
     if refused and progress.status == "failed" and not progress.files:

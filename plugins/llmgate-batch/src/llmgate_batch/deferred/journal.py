@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import asyncio
 import sqlite3
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Self
 
 from msgspec import Struct, field
 from msgspec.json import decode, encode
 
 from llmgate_batch.deferred.provider import Result
-from llmgate_batch.storage import Database, make_folder, try_lock
+from llmgate_batch.storage import Database, try_lock
 
-_SCHEMA = (
-    "create table jobs (id text primary key, backend text, entry blob)",
-    "create table calls (id text primary key, job text, result blob, expires_at real)",
-    "create index calls_by_job on calls (job)",
-    "create index calls_by_expiry on calls (expires_at)",
-)
+_PENDING = "select id from calls where job = ? and result is null"
 _UPDATE = "update jobs set entry = ? where id = ?"
 
 
@@ -40,24 +33,22 @@ class JournalEntry(Struct):
     """The provider's files, once all that remains is to delete them."""
 
 
-class Journal:
+class Journal(Database):
+    schema = (
+        "create table jobs (id text primary key, backend text, entry blob)",
+        "create table calls (id text primary key, job text, result blob, expires_at real)",
+        "create index calls_by_job on calls (job)",
+        "create index calls_by_expiry on calls (expires_at)",
+    )
+
     def __init__(self, folder: Path, backend: str, keep: float) -> None:
-        self._folder = folder
+        super().__init__(folder / "deferred.sqlite3", folder)
         self._backend = backend
         self._keep = keep
-        self._database = Database(folder / "deferred.sqlite3", _SCHEMA)
 
-    @asynccontextmanager
-    async def opened(self) -> AsyncIterator[Self]:
-        await asyncio.to_thread(make_folder, self._folder)
-        async with self._database.opened():
-            yield self
-
-    @contextmanager
-    def try_to_own(self, job_id: str) -> Iterator[bool]:
+    def try_to_own(self, job_id: str) -> AbstractContextManager[bool]:
         """Only a job's owner asks the provider about it. A job with no owner is any worker's to take."""
-        with try_lock(self._lock(job_id)) as held:
-            yield held
+        return try_lock(self._lock(job_id))
 
     async def begin(self, entry: JournalEntry, idempotent: Iterable[str]) -> list[str]:
         """Claims the idempotent calls for a job, and returns those that another job has already."""
@@ -68,55 +59,49 @@ class Journal:
             claim = "insert or ignore into calls values (?, ?, null, null)"
             return [call_id for call_id in idempotent if not connection.execute(claim, (call_id, entry.id)).rowcount]
 
-        return await self._database.change(change)
+        return await self.change(change)
 
     async def update(self, entry: JournalEntry) -> None:
-        await self._database.rows(_UPDATE, encode(entry), entry.id)
+        await self.rows(_UPDATE, encode(entry), entry.id)
 
     async def save_results(self, entry: JournalEntry, results: Mapping[str, Result]) -> None:
         """Keeps the results of the job's idempotent calls. One that has none never ran, so its key is free again."""
 
         def change(connection: sqlite3.Connection) -> None:
             connection.execute(_UPDATE, (encode(entry), entry.id))
-            for call_id in _pending_calls(connection, entry.id):
+            for (call_id,) in connection.execute(_PENDING, [entry.id]).fetchall():
                 if call_id in results:
                     row = encode(results[call_id]), time.time() + self._keep, call_id
                     connection.execute("update calls set result = ?, expires_at = ? where id = ?", row)
                 else:
                     connection.execute("delete from calls where id = ?", [call_id])
 
-        await self._database.change(change)
+        await self.change(change)
 
     async def end(self, job_id: str) -> None:
-        await self._database.rows("delete from jobs where id = ?", job_id)
+        await self.rows("delete from jobs where id = ?", job_id)
         with suppress(OSError):  # Whoever takes this lock from now on finds no job.
             self._lock(job_id).unlink()
 
     async def result(self, call_id: str) -> tuple[str, Result | None] | None:
         """The job that has an idempotent call, and its result unless that is pending."""
         query = "select job, result from calls where id = ? and coalesce(expires_at > ?, true)"
-        for job, result in await self._database.rows(query, call_id, time.time()):
+        for job, result in await self.rows(query, call_id, time.time()):
             return job, None if result is None else decode(result, type=Result)
         return None
 
     async def jobs(self) -> list[str]:
-        return [job for (job,) in await self._database.rows("select id from jobs where backend = ?", self._backend)]
+        return [job for (job,) in await self.rows("select id from jobs where backend = ?", self._backend)]
 
     async def entry(self, job_id: str) -> JournalEntry | None:
-        rows = await self._database.rows("select entry from jobs where id = ?", job_id)
+        rows = await self.rows("select entry from jobs where id = ?", job_id)
         return decode(rows[0][0], type=JournalEntry) if rows else None
 
     async def pending_calls(self, job_id: str) -> list[str]:
-        return await self._database.run(lambda connection: _pending_calls(connection, job_id))
+        return [call_id for (call_id,) in await self.rows(_PENDING, job_id)]
 
     async def delete_expired(self) -> None:
-        await self._database.rows("delete from calls where expires_at <= ?", time.time())
+        await self.rows("delete from calls where expires_at <= ?", time.time())
 
     def _lock(self, job_id: str) -> Path:
-        return self._folder / f"{job_id}.lock"
-
-
-def _pending_calls(connection: sqlite3.Connection, job_id: str) -> list[str]:
-    return [
-        call_id for (call_id,) in connection.execute("select id from calls where job = ? and result is null", [job_id])
-    ]
+        return self._path.parent / f"{job_id}.lock"
