@@ -26,7 +26,7 @@ async def test_the_sdks_calls_cost_exactly_their_tokens_and_no_prompt_is_stored(
         counts = await test.usage("caller", "calls", "input_tokens", "cached_tokens", "output_tokens")
         assert counts == [("ann", 3, computed + cached, cached, output)]
     assert "confidential" not in repr([database.sql(f"SELECT * FROM ledger_{name}") for name in ("entries", "shares")])
-    assert not any(b"confidential" in path.read_bytes() for path in database.folder.iterdir())
+    assert [path for path in database.folder.iterdir() if b"confidential" in path.read_bytes()] == []
 
 
 async def test_a_stream_is_metered_without_the_client_seeing_it(database):

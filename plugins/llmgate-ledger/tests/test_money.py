@@ -30,7 +30,8 @@ def test_what_is_shown_reads_back_exactly(amount):
 def test_a_split_adds_up_and_is_fair_to_within_one(total, weights):
     parts, exact = money.split(total, weights), [Fraction(str(weight)) for weight in weights]
     assert sum(parts) == total
-    assert all(abs(part - total * weight / sum(exact)) < 1 for part, weight in zip(parts, exact, strict=True))
+    for part, weight in zip(parts, exact, strict=True):
+        assert abs(part - total * weight / sum(exact)) < 1
 
 
 def test_a_models_own_price_beats_a_glob_and_cached_input_defaults_to_input():

@@ -123,4 +123,5 @@ def test_a_reports_memory_does_not_grow_with_its_rows(database):
             store.post()
             peaks.append([peak(form) for form in formats.FORMATS.values()])
     assert (database.folder / "report").stat().st_size > 5_000_000
-    assert all(many < few + 1_000_000 for few, many in zip(*peaks, strict=True))
+    for few, many in zip(*peaks, strict=True):
+        assert many < few + 1_000_000
