@@ -96,7 +96,7 @@ async def test_one_gateway_defers_to_another_through_nginx_with_a_short_read_tim
                     )
                     assert hello[0].startswith("Hello")
                     assert hello[1] == 1
-                    assert bool(colour[0]) is True
+                    assert colour[0]
                     assert isinstance(long, openai.APIError) and "exceeds the available context" in str(long)
                     assert plain.status_code == 504  # With no beats, nginx gives up within the window.
                     [batch] = (await direct.batches.list()).data

@@ -23,7 +23,7 @@ from llmgate_batch.deferred.responses import response_events
 
 # Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
 _CALL_HEADER = "x-llmgate-deferred"
-_assignment: ContextVar[LineAssignment] = ContextVar("receipt")
+_assignment: ContextVar[LineAssignment] = ContextVar("assignment")
 
 
 def with_call_header(call: Call, backend: str) -> Call:
