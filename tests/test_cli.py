@@ -90,10 +90,10 @@ async def test_plugins_lists_hooks_and_options():
 
 
 def test_a_distribution_adds_a_command(monkeypatch, capsys):
-    from llmgate import plugins
+    from llmgate.hooks import loader
 
     point = EntryPoint("mint", "llmgate.cli.keygen:command", "llmgate.commands")
-    monkeypatch.setattr(plugins, "entry_points", lambda group: [point])
+    monkeypatch.setattr(loader, "entry_points", lambda group: [point])
     assert main(["mint"]) == 0
     assert "sha256:" in capsys.readouterr().out
 

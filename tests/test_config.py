@@ -148,11 +148,11 @@ def test_a_plugin_beside_the_file_gets_checked_options_and_may_be_listed_twice(t
 
 
 def test_installing_a_plugin_does_not_enable_it_and_a_name_must_be_one_plugins(monkeypatch):
-    from llmgate import plugins
+    from llmgate.hooks import loader
 
     assert "region" not in Gateway().providers("route")
-    installed = [*plugins.entry_points(group=plugins.GROUP), EntryPoint("vote", "other:Vote", plugins.GROUP)]
-    monkeypatch.setattr(plugins, "entry_points", lambda group: installed)
+    installed = [*loader.entry_points(group=loader.GROUP), EntryPoint("vote", "other:Vote", loader.GROUP)]
+    monkeypatch.setattr(loader, "entry_points", lambda group: installed)
     with pytest.raises(ConfigError, match="two entry points are named 'vote'"):
         Gateway(plugins=["vote"])
 

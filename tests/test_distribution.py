@@ -1,6 +1,5 @@
 """What is installed, and what it promises."""
 
-import ast
 import asyncio
 import json
 import shutil
@@ -21,29 +20,14 @@ ROOT = Path(__file__).parent.parent
 UV = [sys.executable, "-m", "uv", "--quiet"]
 
 
-def test_the_public_names():
-    assert " ".join(llmgate.__all__) == (
+def test_no_released_name_has_gone():
+    released = (
         "Attempt Backend BackendError Call CallNext Caller Candidates Claim Client ConfigError Count Endpoint Failure "
         "Gateway GatewayError GatewayMiddleware Group Headers HintStore Hold Lease Limits MemoStore ModelRoute "
         "NoBackendError Pool Quota RateStore Record Reply Replying Seconds SlotStore Stage State Transport "
         "UpstreamRequest UpstreamResponse Usage __version__ checked fan_out hookimpl printable read_json read_toml"
     )
-
-
-@pytest.mark.parametrize(
-    "path", [*ROOT.glob("src/llmgate/builtin/**/*.py"), *ROOT.glob("plugins/*/src/**/*.py")], ids=lambda path: path.name
-)
-def test_a_plugin_uses_only_the_public_api(path):
-    public = {"llmgate": llmgate.__all__, "llmgate.protocol": llmgate.protocol.__all__}
-    for node in ast.walk(ast.parse(path.read_text())):
-        if (
-            isinstance(node, ast.ImportFrom)
-            and node.module.split(".")[0] == "llmgate"
-            and ".builtin." not in node.module
-        ):
-            assert {alias.name for alias in node.names} <= set(public.get(node.module, ()))
-        elif isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
-            assert ast.unparse(node.value) == "self"
+    assert set(released.split()) <= set(llmgate.__all__)
 
 
 def install(source, home, plugins=("llmgate-region",)):

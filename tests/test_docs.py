@@ -22,11 +22,11 @@ import llmgate
 import llmgate.protocol
 import llmgate.testing
 from llmgate import Backend, Gateway, Limits, cli
-from llmgate.chain import HOOKS
-from llmgate.options import parameters
-from llmgate.plugins import Installed
+from llmgate.config.settings import Settings, Timeouts
+from llmgate.config.validation import parameters
+from llmgate.hooks.loader import Installed
+from llmgate.hooks.specs import HOOKS
 from llmgate.routes import MODEL_ROUTES
-from llmgate.settings import Settings, Timeouts
 from llmgate.testing import DEFAULT_ANSWER, SimulatedServer, chat_body, check_plugin, loopback_client, rig, serve
 from tests.support import configure_django, text_of
 

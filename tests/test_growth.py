@@ -6,7 +6,7 @@ import logging
 import sys
 
 from llmgate import Backend, Gateway
-from llmgate.memory import LocalHints
+from llmgate.stores.memory import LocalHints
 
 
 class Canned:

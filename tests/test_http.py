@@ -199,7 +199,7 @@ TEXT = json.dumps(chat_body("café"), ensure_ascii=False)
         (TEXT.encode(), {"content-type": "application/x-www-form-urlencoded"}),
         (TEXT.encode("utf-8-sig"), {"content-type": "text/plain"}),
         (TEXT.encode("utf-16"), {}),
-        (TEXT.encode("latin-1"), {"content-type": "application/json"}),
+        (TEXT.encode("utf-32"), {"content-type": "application/json; charset=utf-8"}),
         (TEXT.encode("cp850"), {"content-type": "application/json; charset=IBM850"}),
         (gzip.compress(TEXT.encode()), {"content-encoding": "gzip"}),
         (zlib.compress(TEXT.encode()), {"content-encoding": "deflate"}),
@@ -213,6 +213,25 @@ async def test_a_request_is_served_as_curl_powershell_or_a_compressing_client_se
         received = test.servers[0].requests[0]
         assert (received.body, received.headers["content-type"]) == (TEXT.encode(), "application/json")
         assert "content-encoding" not in received.headers
+
+
+@pytest.mark.parametrize(
+    ("encoding", "content_type", "status"),
+    [
+        ("cp1251", "application/json", 400),
+        ("cp1251", "application/json; charset=utf-8", 400),
+        ("utf-8", "application/json; charset=us-ascii", 400),
+        ("cp1251", "application/json; charset=klingon", 415),
+        ("cp1251", "application/json; charset=hex", 415),
+    ],
+)
+async def test_a_body_in_an_unstated_code_page_is_refused_and_not_guessed_at(encoding, content_type, status):
+    content = json.dumps(chat_body("Привет"), ensure_ascii=False).encode(encoding)
+    async with rig() as test:
+        reply = await test.client.post(CHAT, content=content, headers={"content-type": content_type})
+        assert reply.status_code == status
+        assert "Use UTF-8." in reply.json()["error"]["message"]
+        assert test.servers[0].requests == []
 
 
 async def test_a_lone_surrogate_is_served():

@@ -370,7 +370,7 @@ async def test_there_is_no_hidden_ceiling_on_streams(transport):
 
 
 def test_verification_of_certificates_is_on():
-    from llmgate.relay.sockets import tls_context
+    from llmgate.upstream.transports.sockets import tls_context
 
     assert tls_context(None).verify_mode == ssl.CERT_REQUIRED
     assert tls_context(None).check_hostname is True

@@ -1,26 +1,27 @@
 """One OpenAI-compatible gateway in front of your own model servers, built from plugins."""
 
-from llmgate.backend import Backend, State
-from llmgate.call import Call, CallNext, Client, Replying
-from llmgate.caller import Caller
-from llmgate.candidates import Candidates
+from llmgate.backends.backend import Backend, State, without_overflow
+from llmgate.backends.kinds.base import ServerKind
+from llmgate.backends.pool import Pool
+from llmgate.backends.probe import Probe
+from llmgate.call import Call, Caller, CallNext, Client, Replying
 from llmgate.claim import Claim, Group, Lease
-from llmgate.concurrency import fan_out
-from llmgate.config import read_toml
-from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, printable
+from llmgate.concurrency import Once, backoff, fan_out
+from llmgate.config.file import read_toml
+from llmgate.config.settings import Count, Limits, Seconds
+from llmgate.config.validation import checked
+from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, Retry, printable
 from llmgate.gateway import Gateway
 from llmgate.headers import Headers
-from llmgate.hookspecs import Stage, hookimpl
-from llmgate.intake import read_json
-from llmgate.middleware import GatewayMiddleware
-from llmgate.options import checked
-from llmgate.pool import Pool
+from llmgate.hooks.candidates import Candidates
+from llmgate.hooks.specs import Stage, hookimpl
 from llmgate.record import Attempt, Record, Usage
 from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
-from llmgate.settings import Count, Limits, Seconds
+from llmgate.server.middleware import GatewayMiddleware
+from llmgate.server.request import read_json
 from llmgate.stores import HintStore, Hold, MemoStore, Quota, RateStore, SlotStore
-from llmgate.transport import Transport, UpstreamRequest, UpstreamResponse
+from llmgate.upstream.transports.base import Transport, UpstreamRequest, UpstreamResponse
 
 __version__ = "0.1.0"
 
@@ -50,13 +51,17 @@ __all__ = [
     "MemoStore",
     "ModelRoute",
     "NoBackendError",
+    "Once",
     "Pool",
+    "Probe",
     "Quota",
     "RateStore",
     "Record",
     "Reply",
     "Replying",
+    "Retry",
     "Seconds",
+    "ServerKind",
     "SlotStore",
     "Stage",
     "State",
@@ -65,10 +70,12 @@ __all__ = [
     "UpstreamResponse",
     "Usage",
     "__version__",
+    "backoff",
     "checked",
     "fan_out",
     "hookimpl",
     "printable",
     "read_json",
     "read_toml",
+    "without_overflow",
 ]

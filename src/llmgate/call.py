@@ -1,20 +1,19 @@
+"""A request, who made it, and their end of the connection."""
+
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
 
-from llmgate import budget
-from llmgate.caller import ANONYMOUS, Caller
 from llmgate.claim import Claim, Lease
 from llmgate.headers import NO_HEADERS, Headers
-from llmgate.pacing import KeepStep, go_on
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
-from llmgate.protocol.dialects import LLAMA, OPENAI
 from llmgate.record import Record, Usage
 from llmgate.reply import Reply
 from llmgate.routes import ModelRoute
@@ -22,13 +21,34 @@ from llmgate.routes import ModelRoute
 if TYPE_CHECKING:
     from llmgate.gateway import Gateway
 
-_COUNTED = frozenset({"n", "n_cmpl", "prompt"})
+
+class Caller(Struct, frozen=True):
+    """Who is calling. Callers of one name share a place in the queue."""
+
+    name: str
+    tags: Mapping[str, str] = {}
+    models: Sequence[str] | None = None
+    weight: float = 1
+    priority: int = 0
+    admin: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.models, str):
+            raise TypeError(f"models must be a list of patterns, such as [{self.models!r}]")
+        if not self.weight > 0:
+            raise ValueError("weight must be above 0")
+
+    def may_use(self, model: str) -> bool:
+        return self.models is None or any(model == glob or fnmatchcase(model, glob) for glob in self.models)
+
+
+ANONYMOUS = Caller("anonymous")
 
 
 class Client:
     """The other end of a call. The core owns the connection; plugins make requests of it through this.
 
-    This base stands for code in the same process, which has no line to keep alive.
+    This base stands for code in the same process, which has no connection to keep alive.
     """
 
     __slots__ = ()
@@ -45,7 +65,7 @@ class Client:
         """Says that the call is about to wait, so a hang-up should be noticed from now on."""
 
     def admitted(self) -> None:
-        """Says that the call has its slot."""
+        """For the core to say that the call has its slot."""
 
 
 class Call(Struct, frozen=True, eq=False):
@@ -54,6 +74,9 @@ class Call(Struct, frozen=True, eq=False):
     gateway: Gateway
     record: Record
     route: ModelRoute
+    """Where it is sent on a backend."""
+    requested_route: ModelRoute
+    """What the client called, and so the dialect that it is answered in."""
     path: str
     """Within the gateway, normalised, and with `/v1` where the route has it."""
     method: str
@@ -61,8 +84,6 @@ class Call(Struct, frozen=True, eq=False):
     headers: Headers
     scope: Mapping[str, Any]
     client: Client
-    keep_step: KeepStep = go_on
-    """For the core."""
     shared: dict[str, Any] = {}
     """Scratch space that every copy of this call shares."""
     caller: Caller = ANONYMOUS
@@ -85,14 +106,17 @@ class Call(Struct, frozen=True, eq=False):
     @property
     def choices(self) -> int:
         """How many answers it asks for: `n`, or llama.cpp's `n_cmpl`."""
-        if self.route.dialect not in (OPENAI, LLAMA):
-            return 1
-        return int(self.body.get("n_cmpl") or self.body.get("n") or 1)
+        return self.route.operation.count_choices(self.body)
 
     @property
     def prompts(self) -> int:
         """How many prompts it has, each with choices of its own: more than one only in a completion's list."""
-        return 1 if self.route.name == "chat" and "messages" in self.body else budget.prompts(self.body)
+        return self.route.operation.count_prompts(self.body)
+
+    @property
+    def most_answers(self) -> int | None:
+        """The most answers that a server can make for it, or None if its dialect gives no way to tell."""
+        return self.choices * self.prompts if self.route.dialect.knows_answer_count(self.body) else None
 
     @property
     def wants_usage(self) -> bool:
@@ -103,20 +127,24 @@ class Call(Struct, frozen=True, eq=False):
     @property
     def generates(self) -> bool:
         """Whether its answer is made of tokens, as an embedding's or an image's is not."""
-        return budget.generates(self.route)
+        return bool(self.route.operation.max_tokens)
 
     @property
     def max_tokens(self) -> int | None:
         """The most tokens that it asks for in each choice, however its dialect says so."""
-        return budget.max_tokens(self.route, self.body)
+        return self.route.operation.read_max_tokens(self.body)
 
     @property
     def max_tokens_fields(self) -> tuple[str, ...]:
         """The top-level fields from which a server may read that limit, on this route."""
-        return budget.fields(self.route)
+        return () if self.route.operation.max_tokens_in else self.route.operation.max_tokens
+
+    def prompt_parts(self) -> tuple[list[Any], int]:
+        """The bytes of each part of its prompt, and how many of the first are only tools and system prompt."""
+        return self.route.dialect.prompt_parts(self.route.operation, self.body)
 
     def estimate(self, max_tokens: int) -> Usage:
-        """The work of all its ballots and choices, if each takes all it may; `max_tokens` if it states no most."""
+        """The work of all its ballots and choices, if each takes all it may. `max_tokens` applies if it sets no cap."""
         answers = self.choices * self.prompts if self.generates else 0
         prompt = self.body.tokens() * self.choices if self.route.gated else 0
         copies = self.claim.copies
@@ -147,7 +175,8 @@ class Call(Struct, frozen=True, eq=False):
 
     def with_max_tokens(self, most: int) -> Call:
         """Caps each choice's length, in every field that the server might read. Best used in `attempt`."""
-        changes = budget.capped(self.route, self.body, most, self.lease.backend.kind if self.lease else None)
+        one_field = self.lease is None or self.lease.backend.server_kind.refuses_two_caps
+        changes = self.route.operation.capped(self.body, most, one_field=one_field)
         return self.with_fields(**changes) if changes else self
 
     def with_metering(self) -> Call:
@@ -176,7 +205,8 @@ class Call(Struct, frozen=True, eq=False):
 
     def _recounted(self, changed: Mapping[str, Any]) -> Call:
         """A call that has yet to get its slots claims one for each answer that it now asks for."""
-        if self.lease is not None or not self.claim.slots or _COUNTED.isdisjoint(changed):
+        counted = (*self.route.operation.choices, "prompt")
+        if self.lease is not None or not self.claim.slots or changed.keys().isdisjoint(counted):
             return self
         return self.with_claim(slots=self.choices * self.prompts)
 

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
-if TYPE_CHECKING:
-    from llmgate.backend import Backend
+from llmgate.backends.backend import Backend, without_overflow
+from llmgate.errors import NoBackendError
 
 
 class Group(Struct, eq=False):
@@ -18,9 +18,38 @@ class Group(Struct, eq=False):
 
     size: int
     strict: bool = False
-    # Kept by the scheduler: how many siblings each backend and member has taken, and the backends that began it.
-    taken: Counter[str] = field(default_factory=Counter)
-    among: Sequence[Backend] = ()
+    _taken: Counter[str] = field(default_factory=Counter)
+    """How many siblings each backend and member has."""
+    _among: Sequence[Backend] = ()
+    """The backends that it began with."""
+
+    @property
+    def started(self) -> bool:
+        return any(self._taken.values())
+
+    def eligible(self, backends: Sequence[Backend], *, retry: bool = False) -> list[Backend]:
+        """Those that the next sibling may take, in the same order. Raises `NoBackendError` if none ever will be."""
+        spread = list(backends) if self.strict else without_overflow(backends)
+        if not self._among:
+            if self.strict and len(spread) < self.size:
+                message = f"The call needs {self.size} different backends, and {len(spread)} can take it."
+                raise NoBackendError(message, code="too_few_backends")
+            self._among = spread
+        # Shares grow as backends leave, as they would for a new call. One that only failed a try has not left.
+        left = max(len(spread), sum(backend.live for backend in self._among) if retry else 0)
+        most, taken = math.ceil(self.size / min(left, len(self._among))), self._taken
+        overlap = {b: max(taken[name] for name in (b.name, *b.members)) for b in spread if taken[b.name] < most}
+        least = min(overlap.values(), default=None)
+        if least is None or (self.strict and least):
+            raise NoBackendError("Every backend that could take the call has had its share of it.")
+        return [backend for backend in backends if backend not in spread or overlap.get(backend) == least]
+
+    def take(self, backend: Backend) -> None:
+        self._taken.update({backend.name, *backend.members})
+
+    def undo(self, backend: Backend) -> None:
+        """For a try that failed, which does not count as the backend's share."""
+        self._taken.subtract({backend.name, *backend.members})
 
 
 class Claim(Struct, kw_only=True):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
-from enum import StrEnum
+from enum import Flag, StrEnum, auto
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from llmgate.backend import Backend
+    from llmgate.backends.backend import Backend
 
 
 class ConfigError(Exception):
@@ -23,6 +23,22 @@ class PluginError(Exception):
         self.plugin = plugin
 
 
+class Retry(Flag):
+    """What may be done about an error. Plugins test these flags, and never a code or a status."""
+
+    NEVER = 0
+    OTHER_BACKEND = auto()
+    SAME_BACKEND = auto()
+    """After a pause, if there is no other."""
+    LARGER_CONTEXT = auto()
+    """Only on a backend that has one."""
+    OTHER_MODEL = auto()
+    LATER = auto()
+    AFTER_OTHER_CALLS = auto()
+    """Running calls hold what this one needs, so the end of one may let it through."""
+    WAIT = LATER | AFTER_OTHER_CALLS
+
+
 class GatewayError(Exception):
     """Ends a call with this status. The client reads the message, in the dialect of its route."""
 
@@ -33,6 +49,7 @@ class GatewayError(Exception):
         *,
         code: str | None = None,
         param: str | None = None,
+        retry: Retry | None = None,
         retry_after: float | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
@@ -41,6 +58,7 @@ class GatewayError(Exception):
         self.message = message
         self.code = code
         self.param = param
+        self.retry = retry if retry is not None else Retry.LATER if status in (429, 503) else Retry.NEVER
         self.retry_after = retry_after
         self.headers = dict(headers or {})
         self.summary: str | None = None
@@ -50,8 +68,24 @@ class GatewayError(Exception):
 class NoBackendError(GatewayError):
     """No backend can take the call: none is live, the routers dropped them all, or the wait ran out."""
 
-    def __init__(self, message: str, *, code: str = "no_backend", retry_after: float = 1) -> None:
-        super().__init__(503, message, code=code, retry_after=retry_after)
+    def __init__(
+        self,
+        message: str,
+        *,
+        code: str = "no_backend",
+        retry: Retry = Retry.OTHER_MODEL | Retry.LATER,
+        retry_after: float = 1,
+    ) -> None:
+        super().__init__(503, message, code=code, retry=retry, retry_after=retry_after)
+
+
+class UnknownModelError(GatewayError):
+    def __init__(self, name: str) -> None:
+        self.name, self._fact = name, f"The model {name!r} does not exist."
+        super().__init__(404, self._fact, code="model_not_found", param="model", retry=Retry.OTHER_MODEL)
+
+    def suggest_from(self, visible: list[str]) -> None:
+        self.message = self._fact + (suggest(self.name, visible, most=3) or " GET /v1/models lists the models.")
 
 
 class Failure(StrEnum):
@@ -68,7 +102,18 @@ class Failure(StrEnum):
     REJECTED = "rejected"
 
 
-_STATUS = {Failure.TIMEOUT: 504, Failure.BUSY: 503, Failure.OVERFLOW: 400, Failure.REJECTED: 400}
+_ELSEWHERE = Retry.OTHER_BACKEND | Retry.OTHER_MODEL
+_DEFAULTS = {
+    Failure.UNREACHABLE: (502, _ELSEWHERE | Retry.LATER),
+    Failure.DIED: (502, _ELSEWHERE | Retry.LATER),
+    Failure.PATH: (502, _ELSEWHERE | Retry.SAME_BACKEND | Retry.LATER),
+    Failure.BUSY: (503, _ELSEWHERE | Retry.SAME_BACKEND | Retry.LATER),
+    Failure.MISCONFIGURED: (502, _ELSEWHERE),
+    Failure.SERVER: (502, _ELSEWHERE | Retry.SAME_BACKEND),
+    Failure.TIMEOUT: (504, _ELSEWHERE),
+    Failure.OVERFLOW: (400, Retry.LARGER_CONTEXT | Retry.OTHER_MODEL),
+    Failure.REJECTED: (400, Retry.NEVER),
+}
 
 
 class BackendError(GatewayError):
@@ -81,14 +126,21 @@ class BackendError(GatewayError):
         *,
         status: int | None = None,
         code: str | None = None,
+        retry: Retry | None = None,
         retry_after: float | None = None,
         body: bytes | None = None,
+        backend: Backend | None = None,
     ) -> None:
-        code = code or f"backend_{failure}"
-        super().__init__(status or _STATUS.get(failure, 502), message, code=code, retry_after=retry_after)
+        usual_status, usual_retry = _DEFAULTS[failure]
+        code, retry = code or f"backend_{failure}", usual_retry if retry is None else retry
+        super().__init__(status or usual_status, message, code=code, retry=retry, retry_after=retry_after)
         self.failure = failure
         self.body = body
-        self.backend: Backend | None = None
+        self.backend = backend
+
+
+def invalid(message: str, *, code: str = "invalid_request", param: str | None = None) -> GatewayError:
+    return GatewayError(400, message, code=code, param=param)
 
 
 def suggest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0.5) -> str:

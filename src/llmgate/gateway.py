@@ -1,41 +1,40 @@
+"""The ASGI app, and all that a host or a plugin can ask of it."""
+
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import logging
+import functools
 import os
-import random
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from msgspec.structs import replace
 from starlette.types import Receive, Scope, Send
 
-from llmgate import local
-from llmgate.assembly import Assembly
-from llmgate.backend import Backend
-from llmgate.call import Call
-from llmgate.caller import ANONYMOUS, Caller
-from llmgate.chain import blaming
+from llmgate import pipeline
+from llmgate.backends.backend import Backend, make_backends
+from llmgate.backends.pool import Pool
+from llmgate.call import ANONYMOUS, Call, Caller
 from llmgate.claim import Claim
-from llmgate.config import make_backends, make_settings, read_config
+from llmgate.config.file import make_settings, read_config
+from llmgate.config.settings import Limits, Settings
 from llmgate.errors import ConfigError, GatewayError, PluginError
-from llmgate.front import Front
-from llmgate.lifecycle import Lifecycle, detached
-from llmgate.memory import local_stores
-from llmgate.paths import normalise
-from llmgate.plugins import Plugin, load_plugins
-from llmgate.pool import Pool
-from llmgate.record import Record
+from llmgate.headers import Headers
+from llmgate.hooks.chain import as_config_error
+from llmgate.hooks.explain import explaining
+from llmgate.hooks.loader import Plugin, load_plugins
+from llmgate.lifespan.runner import Runner, shutting_down
+from llmgate.lifespan.snapshot import Snapshot
+from llmgate.protocol import jsontext
 from llmgate.reply import Reply
-from llmgate.roster import Roster
-from llmgate.siblings import notice_siblings
-
-logger = logging.getLogger("llmgate")
+from llmgate.request import Requester, new_call, new_id
+from llmgate.routes import ModelRoute
+from llmgate.server.router import normalise
+from llmgate.stores.memory import local_stores
 
 BackendEntry = Backend | str | Mapping[str, Any]
-_CLEAN_UP_SECONDS = 5
+Document = Mapping[str, Any] | bytes
 _HOOKS_OF_A_CALL = ("authenticate", "rewrite", "handle", "route", "admit", "attempt", "observe")
 _RAISED = "its hook raised; the log has the cause."
 
@@ -55,20 +54,12 @@ class Gateway:
         """Where relative paths, and plugins named as `module:Class`, are looked for."""
         self.source: Path | None = None
         self.stores = local_stores()
-        self.running = False
-        assembly = Assembly(load_plugins(plugins, self.directory), make_settings(settings))
-        self.pool = Pool(assembly.settings.timeouts)
-        self._roster = Roster(self.pool)
-        self._roster.apply(make_backends(backends, self.directory))
-        self._use(assembly)
-        self._lifecycle = Lifecycle()
-        self._front = Front(self, self._lifecycle)
+        self.pool = Pool()
+        self.waiting: set[Call] = set()
+        """The dispatches that are in `admit`, with no lease yet."""
+        snapshot = Snapshot(load_plugins(plugins, self.directory), make_settings(settings))
+        self._runner = Runner(self, snapshot, make_backends(backends, self.directory))
         self._completed: Callable[[dict[str, Any]], dict[str, Any]] = dict
-        self._retiring: set[Assembly] = set()
-        self._keeper: asyncio.Task[None] | None = None
-        self._warned = False
-        self._drains = 0
-        self._ids = random.Random()
 
     @classmethod
     def from_toml(
@@ -95,13 +86,29 @@ class Gateway:
         return gateway
 
     @property
+    def running(self) -> bool:
+        return self._runner.running
+
+    @property
+    def settings(self) -> Settings:
+        return self._runner.snapshot.settings
+
+    @property
+    def limits(self) -> Limits:
+        return self._runner.snapshot.settings.limits
+
+    @property
+    def shares_state(self) -> bool:
+        return self._runner.snapshot.shares_state
+
+    @property
     def plugins(self) -> Sequence[Plugin]:
         """The chain, outermost first."""
-        return self._assembly.chain.plugins
+        return self._runner.snapshot.chain.plugins
 
     def providers(self, hook: str) -> list[str]:
         """The names of the plugins that have a hook, in the order that they run."""
-        return [step.plugin for step in self._assembly.chain.steps[hook]]
+        return [step.plugin for step in self._runner.snapshot.chain.steps[hook]]
 
     @property
     def chain(self) -> dict[str, list[str]]:
@@ -113,24 +120,31 @@ class Gateway:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             if not self.running:
-                with contextlib.suppress(ConfigError):  # It is logged, and the front answers 503.
+                with contextlib.suppress(ConfigError):  # It is logged, and the app answers 503.
                     await self.start()
-            await self._front.serve(self._assembly, scope, receive, send)
+            await self._runner.app.serve(scope, receive, send)
         elif scope["type"] == "lifespan":
-            await self._speak_lifespan(receive, send)
+            await self._runner.serve_lifespan(receive, send)
         else:
             await send({"type": "websocket.close"})
 
     def serves(self, scope: Scope, path: str) -> bool:
         """Whether a path below the mount is one of the gateway's."""
-        paths, path = self._assembly.paths, normalise(path)
-        return bool(paths.model_route(path) or paths.endpoint(scope, path) or paths.passthrough(path))
+        router, path = self._runner.snapshot.router, normalise(path)
+        return bool(router.model_route(path) or router.endpoint(scope, path) or router.passthrough(path))
+
+    def route(self, path: str) -> ModelRoute:
+        """The route that a call to this path takes. Raises `GatewayError` if there is none."""
+        router = self._runner.snapshot.router
+        if (route := router.model_route(normalise(path)) or router.passthrough(normalise(path))) is None:
+            raise GatewayError(404, f"There is no route {path!r}.", code="route_not_found")
+        return route
 
     @contextlib.asynccontextmanager
     async def submit(
         self,
         path: str,
-        body: local.Document,
+        body: Document,
         *,
         caller: Caller = ANONYMOUS,
         headers: Mapping[str, str] | None = None,
@@ -138,21 +152,39 @@ class Gateway:
     ) -> AsyncIterator[Reply]:
         """Makes a call from this process, through the whole chain but `authenticate`. Raises `GatewayError`."""
         await self.start()
-        if self._drains and claim is not None and claim.background:
-            raise _shutting_down()
-        call = local.new_call(self, self._assembly, path, caller, headers, claim)
-        async with local.submit(self._assembly, self._lifecycle, call, body) as reply:
-            yield reply
+        if self._runner.drains and claim is not None and claim.background:
+            raise shutting_down()
+        snapshot, (call, client) = self._runner.snapshot, self._local_call(path, body, caller, headers, claim)
+        with snapshot.calls:
+            async with pipeline.run(snapshot.chain, call, client, self._runner.background) as reply:
+                try:
+                    yield reply
+                except Exception as error:
+                    client.raised = error
+                    raise
 
     async def explain(
-        self, path: str, body: local.Document, *, caller: Caller = ANONYMOUS, headers: Mapping[str, str] | None = None
+        self, path: str, body: Document, *, caller: Caller = ANONYMOUS, headers: Mapping[str, str] | None = None
     ) -> list[tuple[str, str, str]]:
         """What each step would do with a call, as the step, who takes it, and its effect. Nothing is sent."""
-        call = local.new_call(self, self._assembly, path, caller, headers, None)
-        return [step async for step in local.explain(self._assembly, call, body)]
+        steps: list[tuple[str, str, str]] = []
+        chain = explaining(self._runner.snapshot.chain, steps.append)
+        call, client = self._local_call(path, body, caller, headers, None)
+        try:
+            async with pipeline.run(chain, call, client, self._runner.background):
+                pass
+        except GatewayError as error:
+            steps.append(("refused", str(error.status), error.message))
+        return steps
 
-    def new_record(self, path: str) -> Record:
-        return Record("req_" + self._ids.getrandbits(96).to_bytes(12).hex(), path, time.time())
+    def _local_call(
+        self, path: str, body: Document, caller: Caller, headers: Mapping[str, str] | None, claim: Claim | None
+    ) -> tuple[Call, Requester]:
+        path, _, query = path.partition("?")
+        scope = {"method": "POST", "query_string": query.encode(), pipeline.KNOWN_CALLER: caller}
+        client = Requester(body if isinstance(body, bytes) else jsontext.encode(body))
+        call = new_call(self, new_id(), self.route(path), Headers.of(headers or {}), scope, client)
+        return replace(call, claim=claim.copy()) if claim else call, client
 
     # Asking the plugins.
 
@@ -162,8 +194,8 @@ class Gateway:
             {"id": self._name_for(call.caller, model), "model": model, "backends": backends}
             for model, backends in self.pool.models().items()
         ]
-        for step in self._assembly.chain.steps["models"]:
-            entries = await step.settle(step.run(call, entries))
+        for step in self._runner.snapshot.chain.steps["models"]:
+            entries = await step.ask(call, entries)
             if not isinstance(entries, list) or not all(isinstance(e, dict) and "id" in e for e in entries):
                 raise PluginError(step.plugin, "models must return a list of dicts, each with an 'id'")
         return [{"model": entry["id"], "backends": []} | entry for entry in entries if call.caller.may_use(entry["id"])]
@@ -174,20 +206,20 @@ class Gateway:
 
     async def callers(self, name: str | None = None) -> list[Caller]:
         """The caller of this name, if an authenticator still knows it; with no name, all that they can list."""
-        if not self._assembly.chain.authenticate:
+        if not self._runner.snapshot.chain.authenticate:
             return [ANONYMOUS] if name in (None, ANONYMOUS.name) else []
-        steps = self._assembly.chain.steps["callers"]
-        return [caller for step in steps for caller in await step.listed("callers", Caller, name)]
+        steps = self._runner.snapshot.chain.steps["callers"]
+        return [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name))]
 
     async def status(self) -> dict[str, Any]:
         """What each plugin reports, by its name."""
-        found = await self._assembly.chain.reports("status")
+        found = await self._runner.snapshot.chain.reports("status")
         return {name: {"error": _RAISED} if isinstance(said, Exception) else said for name, said in found.items()}
 
     async def check(self) -> list[str]:
         """Warnings about the configuration."""
         warnings = []
-        for plugin, said in (await self._assembly.chain.reports("check", self)).items():
+        for plugin, said in (await self._runner.snapshot.chain.reports("check", self)).items():
             if not isinstance(said or [], Iterable) or isinstance(said, str):
                 said = [_RAISED if isinstance(said, Exception) else "check must return a list of strings."]
             warnings += [f"{plugin}: {warning}" for warning in said or ()]
@@ -195,9 +227,9 @@ class Gateway:
 
     async def foresee(self) -> None:
         """Adds the backends that plugins would add at the start. Only for a gateway that will never be started."""
-        for step in self._assembly.chain.steps["backends"]:
-            with blaming(step, "backends"):
-                for backend in await step.listed("backends", Backend):
+        for step in self._runner.snapshot.chain.steps["backends"]:
+            with as_config_error(step, "backends"):
+                for backend in step.listed("backends", Backend, await step.ask()):
                     self.pool.add(backend, backend.state)
 
     # Starting, reloading and stopping.
@@ -213,31 +245,17 @@ class Gateway:
 
     async def start(self) -> None:
         """Starts the plugins, once, however many ask."""
-        if self._keeper is None or self._keeper.done():
-            self._ready: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            self._stopping, self._reloading = asyncio.Event(), asyncio.Lock()
-            self._keeper = detached(self._keep())
-        await asyncio.shield(self._ready)
+        await self._runner.start()
 
     async def drain(self, timeout: float) -> None:
         """Waits for running calls, and ends with a 503 those that are not done in time.
 
         Meanwhile `submit` takes no background work, or a batch job would keep it waiting to the end.
         """
-        self._drains += 1
-        try:
-            async with asyncio.timeout(timeout):
-                while busy := [assembly for assembly in (self._assembly, *self._retiring) if assembly.calls]:
-                    await busy[0].idle()
-        except TimeoutError:
-            self._front.board.interrupt_all(_shutting_down())
-        finally:
-            self._drains -= 1
+        await self._runner.drain(timeout)
 
     async def stop(self) -> None:
-        if self._keeper is not None:
-            self._stopping.set()
-            await asyncio.wait([self._keeper])
+        await self._runner.stop()
 
     async def reload(self) -> None:
         """Reads the file again: starts what is new, swaps, and stops the old once its calls have ended.
@@ -247,76 +265,16 @@ class Gateway:
         if self.source is None:
             raise ConfigError("this gateway was not made from a file, so there is nothing to reload.")
         await self.start()
-        async with self._reloading:
-            old = self._assembly
-            with _naming(self.source):
-                if not (written := read_config(self.source)):  # As a failed template or a full disk leaves it.
-                    raise ConfigError("it is empty. To remove every backend, write `backends = []`.")
-                found = self._completed(written)
-                backends = make_backends(found.pop("backends"), self.directory)
-                new = Assembly(load_plugins(found.pop("plugins"), self.directory, old.plugins), make_settings(found))
-                self._roster.check(backends)
-                await self._lifecycle.start(self, new)
-            self._use(new)
-            self._roster.apply(backends)
-            self._retiring.add(old)
-            self._lifecycle.spawn(self._retire(old), "Stopping the old configuration failed.")
+        with _naming(self.source):
+            await self._runner.reload(functools.partial(self._load, self.source))
 
-    def _use(self, assembly: Assembly) -> None:
-        self._assembly = assembly
-        self.settings = assembly.settings
-        self.shares_state = assembly.shares_state
-        self.limits = assembly.settings.limits
-        self.forwarded_headers = assembly.forwarded_headers
-        self.pool.use_timeouts(assembly.settings.timeouts)
-
-    async def _retire(self, old: Assembly) -> None:
-        await old.idle()
-        self._retiring.discard(old)
-        in_use = {plugin for assembly in (self._assembly, *self._retiring) for plugin in assembly.plugins}
-        await self._lifecycle.stop([plugin for plugin in old.plugins if plugin not in in_use])
-
-    async def _keep(self) -> None:
-        """Lives as long as the gateway runs, so that even a loop that just closes leaves it ready to start again."""
-        try:
-            self._ids.seed()  # Workers may have been forked from one process.
-            if self.settings.open is None and not self._assembly.chain.authenticate and not self._warned:
-                self._warned = True
-                logger.warning("No plugin authenticates, so anyone who reaches the gateway can use it. See `open`.")
-            await self._lifecycle.start(self, self._assembly)
-            with contextlib.nullcontext() if self.shares_state else notice_siblings(self.pool):
-                self.running = True
-                self._ready.set_result(None)
-                await self._stopping.wait()
-        except ConfigError as error:
-            bug = None if isinstance(error.__cause__, ConfigError) else error.__cause__
-            logger.error("The gateway could not start: %s", error, exc_info=bug)
-            self._ready.set_exception(error)
-        finally:
-            self._ready.cancel()
-            await self._lifecycle.finish_tasks(_CLEAN_UP_SECONDS)
-            await self._lifecycle.stop()
-            await self.pool.aclose()
-            self._front.board.close()
-            self.running = False
-
-    async def _speak_lifespan(self, receive: Receive, send: Send) -> None:
-        await receive()
-        try:
-            await self.start()
-        except ConfigError as error:
-            await send({"type": "lifespan.startup.failed", "message": str(error)})
-            return
-        try:
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
-        finally:
-            await self.stop()
-        await send({"type": "lifespan.shutdown.complete"})
-
-
-def _shutting_down() -> GatewayError:
-    return GatewayError(503, "The gateway is shutting down.", code="shutting_down")
+    def _load(self, source: Path) -> tuple[Snapshot, list[Backend]]:
+        if not (written := read_config(source)):  # As a failed template or a full disk leaves it.
+            raise ConfigError("it is empty. To remove every backend, write `backends = []`.")
+        found = self._completed(written)
+        backends = make_backends(found.pop("backends"), self.directory)
+        plugins = load_plugins(found.pop("plugins"), self.directory, self._runner.snapshot.plugins)
+        return Snapshot(plugins, make_settings(found)), backends
 
 
 @contextlib.contextmanager

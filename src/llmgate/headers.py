@@ -36,8 +36,11 @@ class Headers(Mapping[str, str]):
     def __getitem__(self, name: str) -> str:
         return self.raw[name.lower().encode()].decode("latin-1")
 
+    def __contains__(self, name: object) -> bool:
+        return str(name).lower().encode() in self.raw
+
     def __iter__(self) -> Iterator[str]:
-        return (name.decode("latin-1") for name in self.raw)
+        return iter([name.decode("latin-1") for name in self.raw])
 
     def __len__(self) -> int:
         return len(self.raw)

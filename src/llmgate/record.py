@@ -13,12 +13,13 @@ Outcome = Literal["ok", "failed", "cancelled"]
 
 
 class Usage(Struct, frozen=True):
-    """Token counts. The cached tokens are part of the prompt's."""
+    """Token counts. The cached tokens are part of the prompt's, and the reasoning tokens of the completion's."""
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     estimated: bool = False
+    reasoning_tokens: int = 0
 
     def __add__(self, other: Usage) -> Usage:
         return Usage(
@@ -26,6 +27,7 @@ class Usage(Struct, frozen=True):
             self.completion_tokens + other.completion_tokens,
             self.cached_tokens + other.cached_tokens,
             self.estimated or other.estimated,
+            self.reasoning_tokens + other.reasoning_tokens,
         )
 
 
@@ -70,6 +72,8 @@ class Record(Struct):
     outcome: Outcome = "cancelled"
     code: str | None = None
     error: str | None = None
+    postponed: bool = False
+    """It is a task that was told to wait, and so will be sent again."""
     first_event: float | None = None
     """From arrival to the first event of the answer."""
     duration: float = 0.0

@@ -11,7 +11,7 @@ from llmgate.protocol import jsontext
 from llmgate.protocol.events import SSE, Event
 
 if TYPE_CHECKING:
-    from llmgate.backend import Backend
+    from llmgate.backends.backend import Backend
     from llmgate.record import Attempt
 
 _JSON = Headers({b"content-type": b"application/json"})

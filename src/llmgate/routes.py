@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
 from starlette.routing import BaseRoute
 
-from llmgate.protocol.dialects import ANTHROPIC, GENERIC, LLAMA, OLLAMA, OPENAI, RESPONSES, Dialect
+from llmgate.protocol.dialects import ANTHROPIC, GENERIC, LLAMA, OLLAMA, OPENAI, RESPONSES
+from llmgate.protocol.dialects.base import Dialect
+from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 
-Kind = Literal["llama.cpp", "vllm", "ollama", "sglang", "openai"]
 
-
-class ModelRoute(Struct, frozen=True):
+class ModelRoute(Struct, frozen=True, dict=True):
     """A path whose calls go through the chain, to a backend that serves the body's model."""
 
     path: str
     name: str
     """What a backend's `routes` setting calls it."""
     dialect: Dialect = GENERIC
-    kinds: tuple[Kind, ...] | None = None
-    """The kinds of server that have it. None is all."""
+    kinds: tuple[str, ...] | None = None
+    """The kinds of server that have it. None is all, apart from built-in routes, which each kind lists."""
     upstream: str | None = None
     """The backend's path, if it is not the same."""
     body: Literal["json", "form", "any"] = "json"
@@ -28,8 +29,18 @@ class ModelRoute(Struct, frozen=True):
     """What a body with no `stream` means."""
     needs_model: bool = True
     gated: bool = True
+    """Whether its calls take slots."""
     loads_model: bool = True
     """Whether a server that loads models on demand may do so for it."""
+
+    @cached_property
+    def backend_path(self) -> str:
+        return self.upstream or self.path
+
+    @cached_property
+    def operation(self) -> Operation:
+        dialect = self.dialect
+        return dialect.operations.get(self.backend_path, dialect.default_operation) if self.gated else ANY_PROMPT
 
 
 class Endpoint(Struct, frozen=True):
@@ -39,35 +50,32 @@ class Endpoint(Struct, frozen=True):
     access: Literal["callers", "admins", "anyone"] = "callers"
 
 
-_MEDIA: tuple[Kind, ...] = ("llama.cpp", "vllm", "sglang", "openai")
-_LLAMA: tuple[Kind, ...] = ("llama.cpp",)
-
 MODEL_ROUTES = (
     ModelRoute("/v1/chat/completions", "chat", OPENAI),
     ModelRoute("/v1/completions", "completions", OPENAI),
     ModelRoute("/v1/embeddings", "embeddings"),
-    ModelRoute("/v1/rerank", "rerank", kinds=_MEDIA),
+    ModelRoute("/v1/rerank", "rerank"),
     ModelRoute("/v1/responses", "responses", RESPONSES),
     ModelRoute("/v1/messages", "messages", ANTHROPIC),
-    ModelRoute("/v1/audio/speech", "speech", kinds=("vllm", "sglang", "openai")),
-    ModelRoute("/v1/audio/transcriptions", "transcriptions", kinds=_MEDIA, body="form"),
-    ModelRoute("/v1/audio/translations", "translations", kinds=_MEDIA, body="form"),
-    ModelRoute("/v1/images/generations", "images", kinds=("vllm", "ollama", "sglang", "openai")),
-    ModelRoute("/v1/images/edits", "images", kinds=("vllm", "ollama", "sglang", "openai"), body="any"),
-    ModelRoute("/v1/images/variations", "images", kinds=("openai",), body="form"),
-    ModelRoute("/completion", "llama.cpp", LLAMA, _LLAMA, needs_model=False),
-    ModelRoute("/infill", "llama.cpp", LLAMA, _LLAMA, needs_model=False),
-    ModelRoute("/api/chat", "ollama", OLLAMA, ("ollama",), streams=True),
-    ModelRoute("/api/generate", "ollama", OLLAMA, ("ollama",), streams=True),
-    ModelRoute("/api/embed", "ollama", OLLAMA, ("ollama",)),
-    # Other doors to the same work. Ungated, `passthrough = ["*"]` would be a way round the slots.
-    ModelRoute("/api/embeddings", "ollama", OLLAMA, ("ollama",)),
-    ModelRoute("/embedding", "llama.cpp", GENERIC, _LLAMA, needs_model=False),
-    ModelRoute("/v1/reranking", "rerank", GENERIC, _LLAMA),
-    ModelRoute("/v2/rerank", "rerank", GENERIC, ("vllm",)),
-    ModelRoute("/v1/score", "score", GENERIC, ("vllm", "sglang")),
-    ModelRoute("/invocations", "invocations", GENERIC, ("vllm", "sglang"), needs_model=False),
-    ModelRoute("/generate", "generate", GENERIC, ("sglang",), needs_model=False),
+    ModelRoute("/v1/audio/speech", "speech"),
+    ModelRoute("/v1/audio/transcriptions", "transcriptions", body="form"),
+    ModelRoute("/v1/audio/translations", "translations", body="form"),
+    ModelRoute("/v1/images/generations", "images"),
+    ModelRoute("/v1/images/edits", "images", body="any"),
+    ModelRoute("/v1/images/variations", "images", body="form"),
+    ModelRoute("/completion", "llama.cpp", LLAMA, needs_model=False),
+    ModelRoute("/infill", "llama.cpp", LLAMA, needs_model=False),
+    ModelRoute("/api/chat", "ollama", OLLAMA, streams=True),
+    ModelRoute("/api/generate", "ollama", OLLAMA, streams=True),
+    ModelRoute("/api/embed", "ollama", OLLAMA),
+    # Other paths to the same work. Ungated, `passthrough = ["*"]` would be a way round the slots.
+    ModelRoute("/api/embeddings", "ollama", OLLAMA),
+    ModelRoute("/embedding", "llama.cpp", needs_model=False),
+    ModelRoute("/v1/reranking", "rerank"),
+    ModelRoute("/v2/rerank", "rerank"),
+    ModelRoute("/v1/score", "score"),
+    ModelRoute("/invocations", "invocations", needs_model=False),
+    ModelRoute("/generate", "generate", needs_model=False),
 )
 
 

@@ -7,13 +7,13 @@ from collections.abc import AsyncIterator
 import httpx2
 from starlette.types import Receive, Scope, Send
 
-from llmgate.caller import Caller
+from llmgate.call import Caller
+from llmgate.config.settings import Timeouts
 from llmgate.errors import BackendError, Failure
 from llmgate.gateway import Gateway
-from llmgate.journey import VOUCHED_FOR
-from llmgate.relay.in_process import AsgiTransport
-from llmgate.settings import Timeouts
-from llmgate.transport import UpstreamRequest, UpstreamResponse
+from llmgate.pipeline import KNOWN_CALLER
+from llmgate.upstream.transports.asgi import AsgiTransport
+from llmgate.upstream.transports.base import UpstreamRequest, UpstreamResponse
 
 _A_DAY = 86_400.0
 
@@ -23,7 +23,7 @@ class GatewayTransport(httpx2.AsyncBaseTransport):
 
     def __init__(self, gateway: Gateway, caller: Caller | None = None) -> None:
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
-            await gateway({**scope, VOUCHED_FOR: caller}, receive, send)
+            await gateway({**scope, KNOWN_CALLER: caller}, receive, send)
 
         self._transport = AsgiTransport(app)
 
@@ -53,7 +53,7 @@ class _Body(httpx2.AsyncByteStream):
             raise _as_httpx(error) from None
 
     async def aclose(self) -> None:
-        await self._response.aclose(finished=True)  # The gateway hears a hang-up, and ends the call by itself.
+        await self._response.aclose(finished=True)  # The gateway sees a hang-up, and ends the call by itself.
 
 
 def _as_httpx(error: BackendError) -> httpx2.TransportError:

@@ -18,7 +18,7 @@ async def test_each_kind_is_told_apart(kind, capacity, context):
     async with rig(SimulatedServer(["x", "y"], kind=kind, slots=3, context=999)) as test:
         backend = test.gateway.pool.get("a")
         assert (backend.kind, list(backend.models)) == (kind, ["x", "y"])
-        assert (backend.capacity("x"), backend.context) == (capacity, context)
+        assert (backend.slots_for("x"), backend.context) == (capacity, context)
         assert not test.servers[0].engine.loads
 
 

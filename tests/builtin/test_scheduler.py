@@ -11,33 +11,33 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from llmgate import Backend, Claim, Group, State
 from llmgate.builtin.slots.scheduler import Scheduler
-from llmgate.builtin.slots.ticket import BACKGROUND, Policy, Ticket
+from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
 
 
 class Bench:
     def __init__(self, policy=None, **backends):
-        self.now, self.alarm, self.bound = 0.0, math.inf, []
+        self.now, self.due, self.bound = 0.0, math.inf, []
         self.backends = {
             name: Backend("x", name=name, **(o if isinstance(o, dict) else {"slots": o}))
             for name, o in backends.items()
         }
-        self.scheduler = Scheduler(Policy(**policy or {}), lambda: self.now, self.set_alarm)
+        self.scheduler = Scheduler(Policy(**policy or {}), lambda: self.now, self.set_timer)
 
-    def set_alarm(self, when):
-        self.alarm = min(self.alarm, when)
+    def set_timer(self, when):
+        self.due = min(self.due, when)
 
-    def submit(self, order=None, *, model="m", caller="", weight=1, level=0, size=0, **claim):
+    def submit(self, order=None, *, model="m", caller="", weight=1, priority=0, size=0, **claim):
         backends = [self.backends[name] for name in order or self.backends]
-        ticket = Ticket(model, Claim(**claim), backends, caller, weight, level, size)
-        ticket.notify = lambda: ticket.station and self.bound.append(ticket)
-        self.scheduler.submit(ticket)
-        return ticket
+        waiter = Waiter(model, Claim(**claim), backends, caller, weight, priority, size)
+        waiter.notify = lambda: waiter.queue and self.bound.append(waiter)
+        self.scheduler.submit(waiter)
+        return waiter
 
     def wait(self, seconds):
-        """Only the alarm makes time pass for the scheduler, as in the gateway."""
+        """Only the timer makes time pass for the scheduler, as in the gateway."""
         end = self.now + seconds
-        while self.alarm <= end:
-            self.now, self.alarm = max(self.now, self.alarm), math.inf
+        while self.due <= end:
+            self.now, self.due = max(self.now, self.due), math.inf
             self.scheduler.tick()
         self.now = end
 
@@ -49,8 +49,8 @@ class Bench:
         return self.bound[-count:]
 
 
-def at(ticket):
-    return ticket.station and ticket.station.backend.name
+def at(waiter):
+    return waiter.queue and waiter.queue.backend.name
 
 
 def test_a_waiter_takes_whichever_backend_frees_first():
@@ -74,9 +74,9 @@ def test_a_waiter_takes_whichever_backend_frees_first():
 def test_how_long_a_call_waits_for_a_busy_warm_backend(order, savings, waits):
     bench = Bench(a=1, b=1)
     bench.submit("a")
-    ticket = bench.submit(order, savings=savings)
+    waiter = bench.submit(order, savings=savings)
     bench.wait(100)
-    assert (at(ticket), ticket.bound_at) == ("b", waits)
+    assert (at(waiter), waiter.bound_at) == ("b", waits)
 
 
 def test_a_freed_slot_goes_to_a_warm_waiter_but_not_for_ever():
@@ -110,7 +110,7 @@ def test_callers_share_by_weight_even_across_models():
     for caller, weight in (("light", 1), ("heavy", 3)):
         for _ in range(100):
             bench.submit(caller=caller, weight=weight, model=caller)
-    assert Counter(ticket.caller for ticket in bench.serve(41))["heavy"] in (30, 31, 32)
+    assert Counter(waiter.caller for waiter in bench.serve(41))["heavy"] in (30, 31, 32)
 
 
 def test_higher_priority_goes_first_until_the_lower_has_aged():
@@ -118,7 +118,7 @@ def test_higher_priority_goes_first_until_the_lower_has_aged():
     bench.submit()
     low = bench.submit(caller="low")
     for _ in range(100):
-        bench.submit(caller="high", level=2)
+        bench.submit(caller="high", priority=2)
     served = bench.serve(25, seconds=1)
     assert 19 <= served.index(low) <= 22
 
@@ -126,15 +126,15 @@ def test_higher_priority_goes_first_until_the_lower_has_aged():
 def test_background_work_takes_only_spare_slots_and_never_times_out():
     bench = Bench(a=1)
     bench.submit()
-    background = bench.submit(level=BACKGROUND)
+    background = bench.submit(priority=BACKGROUND)
     bench.wait(10_000)
-    foreground = bench.submit(level=-5)
+    foreground = bench.submit(priority=-5)
     assert bench.serve(2) == [foreground, background]
 
 
 def test_background_work_leaves_slots_free_across_the_pool():
     bench = Bench(a=2, b=1)
-    jobs = [bench.submit(level=BACKGROUND, leave_free=1) for _ in range(4)]
+    jobs = [bench.submit(priority=BACKGROUND, leave_free=1) for _ in range(4)]
     assert [at(job) for job in jobs] == ["a", "a", None, None]
     person = bench.submit()
     assert at(person) == "b"
@@ -145,21 +145,21 @@ def test_background_work_leaves_slots_free_across_the_pool():
     assert at(jobs[3]) is None
 
 
-@pytest.mark.parametrize(("order", "level", "bound_at"), [("ha", 0, 5), ("h", 0, 0), ("ah", BACKGROUND, None)])
-def test_overflow_comes_after_its_wait_or_when_nothing_else_is_live(order, level, bound_at):
+@pytest.mark.parametrize(("order", "priority", "bound_at"), [("ha", 0, 5), ("h", 0, 0), ("ah", BACKGROUND, None)])
+def test_overflow_comes_after_its_wait_or_when_nothing_else_is_live(order, priority, bound_at):
     bench = Bench(a=1, h={"overflow_after": 5})
     bench.submit("a")
-    ticket = bench.submit(order, level=level)
+    waiter = bench.submit(order, priority=priority)
     bench.wait(100)
-    assert (ticket.bound_at if at(ticket) == "h" else None) == bound_at
+    assert (waiter.bound_at if at(waiter) == "h" else None) == bound_at
 
 
 def test_a_cold_backend_of_our_own_comes_before_overflow():
     bench = Bench(a=1, b=1, h={"overflow_after": 2})
     bench.submit("a")
-    ticket = bench.submit("ahb", savings={"a": 60})
+    waiter = bench.submit("ahb", savings={"a": 60})
     bench.wait(100)
-    assert (at(ticket), ticket.bound_at) == ("b", 2)
+    assert (at(waiter), waiter.bound_at) == ("b", 2)
 
 
 def test_the_wait_limit_spares_the_rest_of_a_started_call():
@@ -177,17 +177,7 @@ def test_no_caller_can_shut_others_out_of_a_full_queue(limit):
     bench = Bench(limit, a=1)
     bulk = [bench.submit(caller="bulk", size=10) for _ in range(6)]
     others = [bench.submit(caller="other", size=10) for _ in range(3)]
-    assert [bool(ticket.error) for ticket in bulk + others] == [
-        False,
-        False,
-        False,
-        True,
-        True,
-        True,
-        False,
-        False,
-        True,
-    ]
+    assert [number for number, waiter in enumerate(bulk + others) if waiter.error] == [3, 4, 5, 8]
     assert bulk[5].error.status == 429
     assert f"limits.{min(limit)}" in bulk[5].error.message
 
@@ -228,7 +218,7 @@ def test_waiting_calls_are_grouped_by_model_within_a_bound():
     bench = Bench({"swap_wait": 5}, a={"max_models": 1, "slots": 1})
     for model in "xy" * 10:
         bench.submit(model=model)
-    assert "".join(ticket.model for ticket in bench.serve(19, seconds=1)) == "xxxxyyyyyxxxxxyyyyy"
+    assert "".join(waiter.model for waiter in bench.serve(19, seconds=1)) == "xxxxyyyyyxxxxxyyyyy"
 
 
 def test_a_backend_drains_for_an_overdue_model_and_only_then_swaps():
@@ -238,9 +228,9 @@ def test_a_backend_drains_for_an_overdue_model_and_only_then_swaps():
     running.append(bench.submit(model="x"))
     bench.wait(5)
     late = bench.submit(model="x")
-    assert [at(ticket) for ticket in (*running, other, late)] == ["a", "a", None, None]
-    for ticket in running:
-        bench.scheduler.release(ticket)
+    assert [at(waiter) for waiter in (*running, other, late)] == ["a", "a", None, None]
+    for waiter in running:
+        bench.scheduler.release(waiter)
     assert (at(other), at(late)) == ("a", None)
 
 
@@ -270,12 +260,12 @@ def test_rerouted_waiters_keep_their_order():
     bench = Bench(a=1, b=1)
     bench.submit("a")
     waiters = [bench.submit("a") for _ in range(3)]
-    for ticket in waiters:
-        bench.scheduler.suspend(ticket)
-    for ticket in reversed(waiters):
-        bench.scheduler.reroute(ticket, list(bench.backends.values()))
+    for waiter in waiters:
+        bench.scheduler.suspend(waiter)
+    for waiter in reversed(waiters):
+        bench.scheduler.reroute(waiter, list(bench.backends.values()))
     bench.wait(0)
-    assert [at(ticket) for ticket in waiters] == ["b", None, None]
+    assert [at(waiter) for waiter in waiters] == ["b", None, None]
 
 
 def test_the_work_for_each_call_grows_at_most_logarithmically_with_the_queue():
@@ -310,50 +300,50 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         policy = {"queue_calls": 12, "wait_seconds": 100}
         self.bench = Bench(policy, a=1, b=3, c={"max_models": 2, "slots": 2}, h={"overflow_after": 4, "slots": 2})
-        self.scheduler, self.tickets, self.orders = self.bench.scheduler, [], {}
+        self.scheduler, self.waiters, self.orders = self.bench.scheduler, [], {}
         self.groups = [None, None, Group(3), Group(2, strict=True)]
 
     @rule(
         order=st.lists(st.sampled_from("abch"), min_size=1, unique=True),
         model=st.sampled_from("xyz"),
         caller=st.sampled_from("pq"),
-        level=st.sampled_from([0, 0, 2, BACKGROUND]),
+        priority=st.sampled_from([0, 0, 2, BACKGROUND]),
         saving=st.sampled_from([0, 0.5, 20]),
         slots=st.sampled_from([1, 1, 2, 4]),
         divisible=st.booleans(),
         group=st.integers(0, 3),
         copies=st.integers(1, 4),
     )
-    def arrive(self, order, model, caller, level, saving, slots, divisible, group, copies):
+    def arrive(self, order, model, caller, priority, saving, slots, divisible, group, copies):
         claim = {"savings": {order[0]: saving}, "slots": slots, "divisible": divisible, "group": self.groups[group]}
         for _ in range(copies):
-            ticket = self.bench.submit(order, model=model, caller=caller, level=level, **claim)
-            self.tickets.append(ticket)
-            self.orders[ticket] = list(ticket.backends)
+            waiter = self.bench.submit(order, model=model, caller=caller, priority=priority, **claim)
+            self.waiters.append(waiter)
+            self.orders[waiter] = list(waiter.backends)
 
-    @precondition(lambda self: self.tickets)
+    @precondition(lambda self: self.waiters)
     @rule(which=st.integers(0), failed=st.booleans())
     def leave(self, which, failed):
-        self.scheduler.release(self.tickets.pop(which % len(self.tickets)), failed=failed)
+        self.scheduler.release(self.waiters.pop(which % len(self.waiters)), failed=failed)
 
     @rule(which=st.integers(0))
     def be_refused_then_woken(self, which):
-        if bound := [ticket for ticket in self.tickets if ticket.station]:
-            backend = (ticket := bound[which % len(bound)]).station.backend
-            self.scheduler.refuse(ticket)
+        if bound := [waiter for waiter in self.waiters if waiter.queue]:
+            backend = (waiter := bound[which % len(bound)]).queue.backend
+            self.scheduler.refuse(waiter)
             self.scheduler.wake(backend)
 
     @rule(name=st.sampled_from("abc"), state=st.sampled_from([State.DOWN, State.READY]))
     def change_a_backend(self, name, state):
         self.bench.backends[name].state = state
-        waiting = [ticket for ticket in self.tickets if ticket.waiting]
-        for ticket in waiting:
-            self.scheduler.suspend(ticket)
-        for ticket in waiting:
-            if live := [backend for backend in self.orders[ticket] if backend.live]:
-                self.scheduler.reroute(ticket, live)
+        waiting = [waiter for waiter in self.waiters if waiter.waiting]
+        for waiter in waiting:
+            self.scheduler.suspend(waiter)
+        for waiter in waiting:
+            if live := [backend for backend in self.orders[waiter] if backend.live]:
+                self.scheduler.reroute(waiter, live)
             else:
-                self.scheduler.release(ticket)
+                self.scheduler.release(waiter)
         self.bench.wait(0)
 
     @rule(seconds=st.sampled_from([0.1, 2, 16, 31]))
@@ -362,37 +352,39 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def nothing_is_overfilled_or_miscounted(self):
-        for backend, station in self.scheduler.stations.items():
-            here = [ticket for ticket in self.tickets if ticket.station is station]
-            assert all(ticket.slots >= 1 and backend in self.orders[ticket] for ticket in here)
-            assert station.used == sum(ticket.slots for ticket in here)
+        for backend, queue in self.scheduler.queues.items():
+            here = [waiter for waiter in self.waiters if waiter.queue is queue]
+            assert all(waiter.slots >= 1 and backend in self.orders[waiter] for waiter in here)
+            assert queue.slots.used == sum(waiter.slots for waiter in here)
             used = Counter()
-            for ticket in here:
-                used[ticket.model if backend.on_demand else ""] += ticket.slots
+            for waiter in here:
+                used[waiter.model if backend.on_demand else ""] += waiter.slots
             assert all(count <= backend.slots for count in used.values())
             assert len(used) <= (backend.max_models or 1)
-        assert self.scheduler.waiting == sum(ticket.waiting for ticket in self.tickets)
+        assert self.scheduler.waiting == sum(waiter.waiting for waiter in self.waiters)
 
     @invariant()
     def nobody_waits_long_beside_an_idle_server(self):
-        for ticket in self.tickets:
-            waited = self.bench.now - ticket.arrived
-            if ticket.waiting and ticket.claim.group is None and waited > self.scheduler.policy.longest_patience:
-                own = [backend for backend in ticket.backends if backend.live and backend.name != "h"]
-                assert all(self.scheduler.stations[backend].used for backend in own)
+        for waiter in self.waiters:
+            waited = self.bench.now - waiter.arrived
+            if waiter.waiting and waiter.claim.group is None and waited > self.scheduler.policy.longest_patience:
+                own = [backend for backend in waiter.backends if backend.live and backend.name != "h"]
+                assert all(self.scheduler.queues[backend].slots.used for backend in own)
 
     def teardown(self):
         self.change_a_backend("a", State.READY)
         self.change_a_backend("b", State.READY)
         self.change_a_backend("c", State.READY)
-        for _ in range(len(self.tickets) + 1):
+        for _ in range(len(self.waiters) + 1):
             self.bench.wait(11)
-            for ticket in self.tickets:
-                if ticket.station:
-                    self.scheduler.release(ticket)
-        assert not any(ticket.waiting or ticket.station for ticket in self.tickets)
-        assert not any(station.used or station.busy or station.fronts() for station in self.scheduler.stations.values())
-        assert (self.scheduler.waiting, self.scheduler.room.calls, self.scheduler.room.holdings) == (0, 0, {})
+            for waiter in self.waiters:
+                if waiter.queue:
+                    self.scheduler.release(waiter)
+        assert not any(waiter.waiting or waiter.queue for waiter in self.waiters)
+        assert not any(
+            queue.slots.used or queue.slots.used_by_model or queue.fronts() for queue in self.scheduler.queues.values()
+        )
+        assert (self.scheduler.waiting, self.scheduler.limits.calls, self.scheduler.limits.backlogs) == (0, 0, {})
 
 
 TestMachine = Machine.TestCase
@@ -410,7 +402,7 @@ def test_a_group_that_has_started_has_no_wait_limit():
 def test_work_that_leaves_slots_free_may_start_a_cold_pool():
     bench = Bench(a=1)
     bench.backends["a"].state = State.COLD
-    first, second = (bench.submit(level=BACKGROUND, leave_free=1) for _ in range(2))
+    first, second = (bench.submit(priority=BACKGROUND, leave_free=1) for _ in range(2))
     bench.backends["a"].state = State.READY
     bench.scheduler.release(first)
     assert (bench.bound, at(second)) == ([first], None)

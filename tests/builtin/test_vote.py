@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse
 
 from benchmarks.processes import free_port
 from llmgate import Backend
-from llmgate.builtin.vote.meaning import meaning
+from llmgate.builtin.vote.compare import meaning
 from llmgate.builtin.vote.tally import Tally
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, chat_body, rig, until
 from tests.support import HELLO, chunks_of, hang_up, off, openai_client, queue_reaches, read_until, text_of

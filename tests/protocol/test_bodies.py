@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from msgspec import UNSET
 
 from llmgate import GatewayError
-from llmgate.protocol import ANTHROPIC, OPENAI, jsontext
+from llmgate.protocol import ANTHROPIC, OPENAI, jsontext, nesting
 from llmgate.protocol.body import JsonBody
-from llmgate.protocol.multipart import MultipartBody
+from llmgate.protocol.form import FormBody
 
 tricky = st.text() | st.sampled_from(['"model":"x"', "\\", '\\"', "[[[", "]}", ","])
 values = st.recursive(
@@ -54,7 +54,7 @@ def depth(value):
 def test_nesting_is_measured_exactly_at_every_size(value, limit, padding, shift):
     # The largest size is scanned in pieces, so the value is put across the edge of one.
     document = {"pad": " " * max(min(padding, 262_144 - 20 - shift), 0), "value": value, "rest": " " * padding}
-    assert jsontext.deeper_than(json.dumps(document).encode(), limit) == (depth(document) > limit)
+    assert nesting.deeper_than(json.dumps(document).encode(), limit) == (depth(document) > limit)
 
 
 @given(values, st.integers(1, 7), st.sampled_from(["message", "item", "field", "object"]), styles)
@@ -115,7 +115,7 @@ def test_other_fields_may_repeat():
     assert JsonBody.parse(b'{"a":1,"model":"x","a":2}', 200).edited({"model": "y"}).raw == b'{"a":1,"model":"y","a":2}'
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_json_is_read_however_it_was_encoded(encoding):
     assert JsonBody.parse('{"model":"café €"}'.encode(encoding), 200).get("model") == "café €"
 
@@ -144,7 +144,7 @@ def form(*parts):
 @given(st.binary().filter(lambda audio: b"--B" not in audio))
 def test_a_form_changes_in_nothing_but_its_model(audio):
     parts = [(b"file", audio), (b"g[]", b"word"), (b"g[]", b"")]
-    body = MultipartBody(form(*parts, (b"model", b"local/x")), b'multipart/form-data; boundary="B"')
+    body = FormBody(form(*parts, (b"model", b"local/x")), b'multipart/form-data; boundary="B"')
     assert body.get("model") == "local/x"
     assert body.edited({"model": "x"}).raw == form(*parts, (b"model", b"x"))
 
@@ -162,11 +162,11 @@ def test_a_form_changes_in_nothing_but_its_model(audio):
 )
 def test_a_form_that_servers_could_read_differently_is_refused(raw):
     with pytest.raises(GatewayError) as caught:
-        MultipartBody(raw, b"multipart/form-data; boundary=B")
+        FormBody(raw, b"multipart/form-data; boundary=B")
     assert caught.value.status == 400
 
 
 @pytest.mark.parametrize("filler", ['"' + "[x" * 2**20 + '"', ",".join("0" * 2**20)], ids=["text", "many values"])
 def test_nesting_is_judged_alike_in_large_bodies(filler):
     raw = f"{'[' * 5}{filler}{']' * 5}".encode()
-    assert [jsontext.deeper_than(raw, limit) for limit in (4, 5)] == [True, False]
+    assert [nesting.deeper_than(raw, limit) for limit in (4, 5)] == [True, False]

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llmgate.protocol import Event, assemble_completion, completion_events
+from llmgate.protocol.dialects.chat import CompletionMeter
 from llmgate.protocol.events import EventTooLargeError, Framer, LineFramer
-from llmgate.protocol.meters import CompletionMeter
 
 texts = st.lists(
     st.text() | st.sampled_from(["data: [DONE]\n\n", "\r\n\r\n", "한국어 🙂", '"error":{}']), min_size=1, max_size=5

@@ -1,4 +1,4 @@
-"""Lets an operator change the pool while it runs. Each change is a standing memo, so it reaches every worker."""
+"""Lets an operator change the pool while it runs. Each change is a permanent memo, so it reaches every worker."""
 
 from __future__ import annotations
 
@@ -29,12 +29,10 @@ class Admin:
     """An API to list, add, drain and remove backends, and to reload."""
 
     def __init__(self) -> None:
-        self._added: dict[str, Backend] = {}
         self._drained: set[str] = set()
         self._held: dict[Backend, tuple[str, State]] = {}
         """Each backend that is drained, with its key and its state at the time."""
         self._removed: set[str] = set()
-        self._leaving: list[Backend] = []
         self._reloaded: bytes | None = None
 
     @hookimpl
@@ -54,7 +52,7 @@ class Admin:
         async with fan_out() as tasks:
             self._tasks: TaskGroup = tasks
             self._reloaded = await gateway.stores.memos.get(_RELOADED)
-            unfollow, unwatch = gateway.stores.follow(_PREFIX, self._obey), gateway.pool.watch(self._enforce)
+            unfollow, unwatch = gateway.stores.follow(_PREFIX, self._on_memo), gateway.pool.watch(self._enforce)
             try:
                 yield
             finally:
@@ -69,8 +67,8 @@ class Admin:
             backend = self._checked(options)
         except (ConfigError, ValueError) as error:
             raise GatewayError(400, str(error).removeprefix("Backend."), code="invalid_request") from None
-        for order in (_REMOVED, _DRAINED, _ADDED):  # The last may stand from before the file listed and dropped it.
-            await self._put(order + backend.name, None)
+        for kind in (_REMOVED, _DRAINED, _ADDED):  # The last may be left from before the file listed and dropped it.
+            await self._put(kind + backend.name, None)
         await self._put(_ADDED + backend.name, json.dumps(options | {"name": backend.name}).encode())
         await self._gateway.pool.discovery()
         return JSONResponse(self._named(backend.name).describe(), 201)
@@ -84,7 +82,7 @@ class Admin:
 
     async def _remove(self, request: Request) -> JSONResponse:
         backend = self._named(request.path_params["name"])
-        if self._added.get(backend.name) is backend:
+        if backend in self._gateway.pool.owned(self):
             await self._put(_ADDED + backend.name, None)
         else:
             await self._put(_REMOVED + backend.key, secrets.token_hex(8).encode())
@@ -111,10 +109,9 @@ class Admin:
         backend.name = backend.name or backend.address.authority
         if not all(_NAME_PART.fullmatch(part) and part not in (".", "..", "drain") for part in backend.name.split("/")):
             raise ConfigError("name: it could not be part of this API's URLs. Use letters, digits and hyphens.")
-        self._leaving = [other for other in self._leaving if other.in_flight]
-        for other in (*pool, *self._leaving):
+        for other in (*pool, *pool.leaving):
             # Two backends for one server would each fill its slots.
-            if other.name == backend.name or str(other.address) == str(backend.address):
+            if other.name == backend.name or other.same_server(backend):
                 clash = "is in the pool" if other in pool else "is still finishing its calls"
                 message = f"Backend {other.name!r} has the same name or URL, and {clash}."
                 raise GatewayError(409, message, code="backend_exists")
@@ -130,17 +127,16 @@ class Admin:
     async def _put(self, key: str, value: bytes | None) -> None:
         await self._gateway.stores.memos.put(key, value)
 
-    def _obey(self, memo: str, value: bytes | None) -> None:
+    def _on_memo(self, memo: str, value: bytes | None) -> None:
         pool, key = self._gateway.pool, memo.split("/", 3)[3]
         backend = next((backend for backend in pool if backend.key == key), None)
         if memo.startswith(_ADDED):
-            self._take_out(self._added.pop(key, None))
-            if value is not None:
-                self._join(Backend(**json.loads(value)))
+            self._sync(key, Backend(**json.loads(value)) if value else None)
         elif memo.startswith(_REMOVED):
             self._removed.discard(key)
             if value is not None:
-                self._take_out(backend)
+                if backend is not None:
+                    pool.remove(backend)
                 self._removed.add(key)
         elif memo.startswith(_DRAINED):
             (self._drained.discard if value is None else self._drained.add)(key)
@@ -150,12 +146,15 @@ class Admin:
             self._reloaded = value
             self._tasks.start_soon(self._reload_too)
 
-    def _join(self, backend: Backend) -> None:
+    def _sync(self, name: str, added: Backend | None) -> None:
+        pool = self._gateway.pool
+        others = [backend for backend in pool.owned(self) if backend.name != name]
         try:
-            if not any(str(other.address) == str(backend.address) for other in self._gateway.pool):  # As from the file.
-                self._added[backend.name] = self._gateway.pool.add(backend)
+            pool.sync(self, others)
+            if added is not None and not any(map(added.same_server, pool)):  # The file may list it by now.
+                pool.sync(self, [*others, added])
         except ConfigError as error:
-            logger.error("Backend %r, which an admin added, cannot join: %s", backend.name, error)
+            logger.error("Backend %r, which an admin added, cannot join: %s", name, error)
 
     def _enforce(self, backend: Backend) -> None:
         """A drain holds whoever else sets the state. A removal ends when a reload brings the backend back."""
@@ -164,10 +163,10 @@ class Admin:
             return
         if held is not None and held[0] != key:  # A reload renamed it.
             self._drained.add(key)
-            self._tasks.start_soon(self._amend, {_DRAINED + key: b"1", _DRAINED + held[0]: None})
+            self._tasks.start_soon(self._put_all, {_DRAINED + key: b"1", _DRAINED + held[0]: None})
         if key in self._removed and backend.state is not State.DRAINING:
             self._removed.discard(key)
-            self._tasks.start_soon(self._amend, {_REMOVED + key: None})
+            self._tasks.start_soon(self._put_all, {_REMOVED + key: None})
         if key in self._drained:
             self._held[backend] = key, held[1] if held and backend.state is State.DRAINING else backend.state
             pool.set_state(backend, State.DRAINING, "an admin asked for it")
@@ -177,12 +176,7 @@ class Admin:
                 backend, held[1] if held[1] is State.COLD else State.LOADING if backend.probed else State.READY
             )
 
-    def _take_out(self, backend: Backend | None) -> None:
-        if backend is not None and backend in self._gateway.pool:
-            self._leaving = [*(other for other in self._leaving if other.in_flight), backend]
-            self._gateway.pool.remove(backend)
-
-    async def _amend(self, memos: Mapping[str, bytes | None]) -> None:
+    async def _put_all(self, memos: Mapping[str, bytes | None]) -> None:
         try:
             for key, value in memos.items():
                 await self._put(key, value)

@@ -34,13 +34,13 @@ class Balance:
         turn, model = self._turns.get, call.model
         if self._strategy == "capacity" and call.claim.slots:
             loads = {}
-            for b in backends:  # A loop, since a key function and `capacity` would be two calls for each.
-                slots = b.capacity(model) if b.on_demand else b.slots
+            for b in backends:  # A loop, since a key function and `slots_for` would be two calls for each.
+                slots = b.slots_for(model) if b.on_demand else b.slots
                 loads[b] = b.in_flight / ((slots or NOMINAL_SLOTS) * b.weight), turn(b, 0)
             ranked = sorted(loads, key=loads.__getitem__)
         else:
             ranked = sorted(backends, key=lambda backend: turn(backend, 0))
-        unloaded = [b for b in ranked if b.on_demand and b.resident(model) not in b.loaded]
+        unloaded = [b for b in ranked if b.on_demand and b.canonical_name(model) not in b.loaded]
         if not unloaded or len(unloaded) == len(ranked):
             return ranked
         loaded = [backend for backend in ranked if backend not in unloaded]

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from llmgate import (
+    Backend,
     BackendError,
     Call,
     CallNext,
@@ -20,14 +21,13 @@ from llmgate import (
     NoBackendError,
     Reply,
     Replying,
+    Retry,
     Stage,
+    backoff,
     checked,
     hookimpl,
 )
 
-# After these, the same backend is worth another try if there is no other.
-_TRANSIENT = (Failure.SERVER, Failure.BUSY, Failure.PATH)
-_ONLY_THIS_MODEL = ("model_not_found", "route_not_found", "queue_full", "rate_limit_exceeded")
 _MOST_DEATHS = 2
 
 
@@ -55,7 +55,7 @@ class Failover:
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
-        if not gateway.pool or not all(backend.known for backend in gateway.pool):
+        if not gateway.pool or not all(backend.models_known for backend in gateway.pool):
             return []
         named = {model for models in self.fallbacks.values() for model in models}
         missing = [model for model in named if not any(backend.serves(model) for backend in gateway.pool)]
@@ -85,8 +85,8 @@ class _Tries(Struct, eq=False):
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        await self._entered.__aexit__(kind, error, traceback)
+    ) -> Any:
+        return await self._entered.__aexit__(kind, error, traceback)
 
 
 class _Plan:
@@ -100,12 +100,12 @@ class _Plan:
         self._fallbacks = [model for model in listed if call.caller.may_use(model)]
         self._avoid: set[str] = set()
         self._transient: dict[str, BackendError] = {}
-        self._way_back: tuple[Call, set[str], dict[str, BackendError]] | None = None
-        """To a model that was left with retries unspent, in case no fallback has a backend."""
+        self._first_model: tuple[Call, set[str], dict[str, BackendError]] | None = None
+        """A model that was left with retries unspent, in case no fallback has a backend."""
         self._failures: Counter[str] = Counter()
         self._last: GatewayError | None = None
         """What the client is told if nothing else works."""
-        # A call's ballots and parts share one budget. A fault that hit several of them at once counts once.
+        # A call's ballots and parts share the retries. A fault that hit several of them at once counts once.
         self._spent: set[tuple[str, int]] = call.shared.setdefault("failover.spent", set())
         self._deaths: set[str] = call.shared.setdefault("failover.deaths", set())
 
@@ -113,41 +113,47 @@ class _Plan:
         """The next call to try and the pause before it. Raises what the client should see if there is none."""
         pause = 0.0
         if isinstance(error, BackendError) and error.backend is not None:
-            if not self._may_retry(error, error.backend.name):
+            if not self._may_retry(error, error.backend):
                 self._fall_back(error)
-        elif isinstance(error, NoBackendError) or error.code in _ONLY_THIS_MODEL:
-            if error.code == "no_backend" and self._transient and not self._fallbacks:
-                pause = self._try_the_same_again()
-            elif self._way_back and not self._fallbacks and error.code not in ("queue_full", "queue_timeout"):
-                (self._call, self._avoid, self._transient), self._way_back = self._way_back, None
-                self._call.record.notes.pop("fallback", None)
-                pause = self._try_the_same_again()
-            else:
-                if error.code == "no_backend" and self._transient and not self._way_back:
-                    self._way_back = self._call, self._avoid.copy(), self._transient.copy()
-                # A 429 would invite a call that kills its server to come again.
-                capped = error.code == "rate_limit_exceeded" and not self._deaths
-                if self._last is None or capped or error.code in ("queue_full", "queue_timeout"):
-                    self._last = error
-                self._fall_back(self._last)
+        elif Retry.OTHER_MODEL in error.retry:
+            pause = self._after_refusal(error)
         else:
             raise error
         return self._call.with_claim(avoid=self._call.claim.avoid | self._avoid), pause
 
-    def _may_retry(self, error: BackendError, backend: str) -> bool:
-        self._last = error
+    def _after_refusal(self, error: GatewayError) -> float:
+        """No backend was tried: none is left, or other calls have used up the queue or the caller's limits."""
+        crowded_out = Retry.AFTER_OTHER_CALLS in error.retry
+        may_try_again = isinstance(error, NoBackendError) and not crowded_out and self._transient
+        if may_try_again and not self._fallbacks:
+            return self._try_the_same_again()
+        if self._first_model and not self._fallbacks:
+            (self._call, self._avoid, self._transient), self._first_model = self._first_model, None
+            self._call.record.notes.pop("fallback", None)
+            return self._try_the_same_again()
+        if may_try_again and not self._first_model:
+            self._first_model = self._call, self._avoid.copy(), self._transient.copy()
+        # Telling the client to wait would invite a call that kills its server to come again.
+        if self._last is None or (crowded_out and not self._deaths):
+            self._last = error
+        self._fall_back(self._last)
+        return 0
+
+    def _may_retry(self, error: BackendError, failed: Backend) -> bool:
+        self._last, backend = error, failed.name
         self._avoid.add(backend)
         if error.failure is Failure.DIED:
             self._deaths.add(backend)
-        if error.failure is Failure.REJECTED or len(self._deaths) >= _MOST_DEATHS:
+        if not error.retry & ~Retry.WAIT or len(self._deaths) >= _MOST_DEATHS:
             raise _final(error, retried=len(self._deaths) >= _MOST_DEATHS)  # It may be what kills them.
-        if error.failure is Failure.OVERFLOW:
-            size = error.backend and error.backend.context
-            pool = self._call.gateway.pool
+        if Retry.LARGER_CONTEXT in error.retry:
+            size, pool = failed.context, self._call.gateway.pool
             self._avoid.update(other.name for other in pool if not (size and other.context and other.context > size))
             self._transient.clear()
-        elif error.failure in _TRANSIENT:
+        elif Retry.SAME_BACKEND in error.retry:
             self._transient[backend] = error
+        elif Retry.OTHER_BACKEND not in error.retry:
+            return False
         if error.failure in (Failure.UNREACHABLE, Failure.OVERFLOW):
             return self._plugin.retries > 0  # It did no work, and will not be tried again, so this try was free.
         self._failures[backend] += 1
@@ -161,10 +167,10 @@ class _Plan:
             raise self._last  # The client can decide whether to wait that long.
         self._avoid -= self._transient.keys()
         self._transient.clear()
-        return asked or min(self._plugin.pause * 2.0 ** (len(self._spent) - 1), self._plugin.longest_pause)
+        return asked or backoff(len(self._spent) - 1, self._plugin.pause, self._plugin.longest_pause)
 
     def _fall_back(self, error: GatewayError) -> None:
-        if not self._fallbacks:
+        if not self._fallbacks or Retry.OTHER_MODEL not in error.retry:
             raise _final(error, retried=len(self._spent) > 1)
         self._call = self._call.as_fallback(self._fallbacks.pop(0))
         self._call.record.notes["fallback"] = self._call.model

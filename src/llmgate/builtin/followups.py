@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 from llmgate import (
     Backend,
@@ -19,7 +20,7 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate.protocol import RESPONSES, Event
+from llmgate.protocol import Event
 
 _LONGEST_ID = 500
 _SEND_IT_ALL = "Send the whole conversation in `input`"
@@ -28,7 +29,7 @@ _SEND_IT_ALL = "Send the whole conversation in `input`"
 class Followups:
     """Sends a `previous_response_id` to the backend that holds it, and only for the caller that made it."""
 
-    stage = Stage.RESUME
+    stage = Stage.RESUME.before
 
     @checked
     def __init__(self, keep_seconds: Seconds = 30 * 86400) -> None:
@@ -36,7 +37,7 @@ class Followups:
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        return self._respond(call, call_next) if call.route.dialect is RESPONSES else call_next(call)
+        return self._respond(call, call_next) if call.route.dialect.previous_id_field else call_next(call)
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
@@ -45,7 +46,7 @@ class Followups:
 
     @asynccontextmanager
     async def _respond(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-        if (previous := call.get("previous_response_id")) is not None:
+        if (previous := call.get(call.route.dialect.previous_id_field or "")) is not None:
             call = await _pinned(call, previous)
         async with _from_its_holder(call, call_next) as reply:
             if reply.backend is None or call.get("store") is False:
@@ -59,11 +60,11 @@ class Followups:
     async def _watched(self, call: Call, backend: Backend, reply: Reply) -> AsyncIterator[Event]:
         known = False
         async for event in reply.events():
-            known = known or await self._remember(call, backend, (event.json() or {}).get("response"))
+            known = known or await self._remember(call, backend, event.json())
             yield event
 
-    async def _remember(self, call: Call, backend: Backend, response: object) -> bool:
-        if not (isinstance(response, dict) and isinstance(name := response.get("id"), str)):
+    async def _remember(self, call: Call, backend: Backend, data: dict[str, Any] | None) -> bool:
+        if (name := call.route.dialect.answer_id(data or {})) is None:
             return False
         await call.gateway.stores.memos.put(_key(call, name), backend.key.encode(), self._keep_seconds)
         return True
@@ -79,24 +80,25 @@ async def _from_its_holder(call: Call, call_next: CallNext) -> AsyncIterator[Rep
         if holder is None or not holder.live or holder.serves(call.model):
             raise
         # Trying again would not help.
-        raise _refusal(f"names a response whose server lacks {call.requested_model!r}. {_SEND_IT_ALL}") from None
+        raise _refusal(call, f"names a response whose server lacks {call.requested_model!r}. {_SEND_IT_ALL}") from None
 
 
 async def _pinned(call: Call, previous: object) -> Call:
     if not isinstance(previous, str) or len(previous) > _LONGEST_ID:
-        raise _refusal(f"must be a string of at most {_LONGEST_ID} characters")
+        raise _refusal(call, f"must be a string of at most {_LONGEST_ID} characters")
     holder = (await call.gateway.stores.memos.get(_key(call, previous)) or b"").decode()
     if any(backend.key == holder for backend in call.gateway.pool):
         return call.with_notes(followups=holder)
     if not holder and not call.gateway.providers("authenticate"):
         return call  # There is only one caller, so the backend may be asked.
     message = f"Previous response with id {previous!r} not found. {_SEND_IT_ALL}."
-    raise GatewayError(400, message, code="previous_response_not_found", param="previous_response_id")
+    raise GatewayError(400, message, code="previous_response_not_found", param=call.route.dialect.previous_id_field)
 
 
 def _key(call: Call, response_id: str) -> str:
     return f"followups/{json.dumps([call.caller.name, response_id[:_LONGEST_ID]])}"
 
 
-def _refusal(problem: str) -> GatewayError:
-    return GatewayError(400, f"`previous_response_id` {problem}.", code="invalid_request", param="previous_response_id")
+def _refusal(call: Call, problem: str) -> GatewayError:
+    field = call.route.dialect.previous_id_field
+    return GatewayError(400, f"`{field}` {problem}.", code="invalid_request", param=field)

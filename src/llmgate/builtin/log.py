@@ -9,12 +9,21 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TextIO
 
 import msgspec
 from msgspec import Meta
 
 from llmgate import Record, checked, hookimpl
+
+_OWN_HANDLER_BATCH_SECONDS = 0.1
+
+
+class LineHandler(logging.StreamHandler[TextIO]):
+    """The handler that `llmgate serve` uses. It only writes text, so several calls may share one of its records.
+
+    A record for each call costs a request 19% more CPU (see docs/benchmarks.md).
+    """
 
 
 class Log:
@@ -25,7 +34,7 @@ class Log:
         self,
         format: Literal["text", "json"] = "text",
         logger: str = "llmgate.calls",
-        batch_seconds: Annotated[float, Meta(ge=0, le=60)] = 0.1,
+        batch_seconds: Annotated[float, Meta(ge=0, le=60)] | None = None,
     ) -> None:
         self._line = _text if format == "text" else _json
         self._logger = logging.getLogger(logger)
@@ -35,7 +44,6 @@ class Log:
 
     @hookimpl
     def observe(self, record: Record) -> None:
-        # A `logging` call for each record would cost a third as much as the rest of the call.
         self._records.append(record)
         if not self._batch_seconds:
             self._flush()
@@ -45,6 +53,8 @@ class Log:
     @hookimpl
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
+        if self._batch_seconds is None and any(isinstance(h, LineHandler) for h in self._logger.handlers):
+            self._batch_seconds = _OWN_HANDLER_BATCH_SECONDS
         try:
             yield
         finally:

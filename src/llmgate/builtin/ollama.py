@@ -15,8 +15,8 @@ from llmgate import Backend, BackendError, Gateway, ModelRoute, __version__, hoo
 from llmgate.protocol import OLLAMA
 
 _SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False)
-_CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, ("ollama",))
-_PATIENCE_SECONDS = 2
+_CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, _SHOW.kinds)
+_TIMEOUT = 2
 Json = dict[str, Any]
 
 
@@ -42,7 +42,9 @@ async def _running(request: Request) -> JSONResponse:
 
 async def _version(request: Request) -> JSONResponse:
     """The oldest, since a client uses it to decide which features it may count on."""
-    answers = await _ask(request.app, [backend for backend in request.app.pool if backend.has(_CHAT)], "/api/version")
+    answers = await _ask(
+        request.app, [backend for backend in request.app.pool if backend.has_route(_CHAT)], "/api/version"
+    )
     versions = [answer["version"] for answer in answers.values() if isinstance(answer.get("version"), str)]
     oldest = min(versions, key=lambda text: [int(part) for part in re.findall(r"\d{1,9}", text)], default="0.0.0")
     return JSONResponse({"version": oldest, "llmgate": __version__})
@@ -52,7 +54,7 @@ async def _described(request: Request, path: str) -> dict[str, Json | None]:
     """Each name that the caller may use on Ollama's routes, with what a backend says of it at `path`."""
     gateway: Gateway = request.app
     entries = await gateway.models(request.state.call)
-    answers = await _ask(gateway, {b for entry in entries for b in entry["backends"] if b.has(_CHAT)}, path)
+    answers = await _ask(gateway, {b for entry in entries for b in entry["backends"] if b.has_route(_CHAT)}, path)
     described = {
         (backend, str(model.get("name"))): {key: value for key, value in model.items() if key != "remote_host"}
         for backend, answer in answers.items()
@@ -61,7 +63,7 @@ async def _described(request: Request, path: str) -> dict[str, Json | None]:
     }
     found = {}
     for entry in entries:
-        if keys := [(b, b.resident(entry["model"])) for b in entry["backends"] if b.has(_CHAT)]:
+        if keys := [(b, b.canonical_name(entry["model"])) for b in entry["backends"] if b.has_route(_CHAT)]:
             found[entry["id"]] = next((described[key] for key in keys if key in described), None)
     return found
 
@@ -69,7 +71,7 @@ async def _described(request: Request, path: str) -> dict[str, Json | None]:
 async def _ask(gateway: Gateway, backends: Iterable[Backend], path: str) -> dict[Backend, Json]:
     async def one(backend: Backend) -> Json:
         try:
-            answer = (await gateway.pool.fetch(backend, path, timeout=_PATIENCE_SECONDS)).json()
+            answer = (await gateway.pool.fetch(backend, path, timeout=_TIMEOUT)).json()
         except (BackendError, ValueError):
             return {}
         return answer if isinstance(answer, dict) else {}

@@ -12,23 +12,21 @@ from llmgate import (
     Call,
     CallNext,
     Count,
-    Failure,
     GatewayError,
     Reply,
     Replying,
+    Retry,
     Stage,
     Usage,
     checked,
     hookimpl,
 )
-from llmgate.protocol import DONE, Event, choices_of, usage_object
+from llmgate.protocol import CHAT, DONE, Event, choices_of, usage_object
 
-_CAN_CONTINUE = ("llama.cpp", "vllm")
 _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
     *("guided_grammar", "echo"),
 )
-_RESUMABLE = (Failure.DIED, Failure.PATH, Failure.SERVER, Failure.TIMEOUT, Failure.BUSY)
 
 
 class Resume:
@@ -42,14 +40,14 @@ class Resume:
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        if not call.stream or call.route.name != "chat" or not _plain(call):
+        if not call.stream or call.route.operation is not CHAT or not _plain(call):
             return call_next(call)
         return self._resumable(call, call_next)
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
         answer: _Answer | None = call.notes.get("resume")
-        return [backend for backend in backends if backend.kind in _CAN_CONTINUE] if answer else backends
+        return [b for b in backends if b.server_kind.continuation_fields is not None] if answer else backends
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
@@ -62,8 +60,7 @@ class Resume:
     ) -> AsyncIterator[Reply]:
         await answer.count_tokens(call, backend)
         fields: dict[str, Any] = {name: max(limit - answer.tokens, 1) for name, limit in _limits(call).items()}
-        if backend.kind == "vllm":  # llama.cpp continues a last assistant message unasked.
-            fields |= {"continue_final_message": True, "add_generation_prompt": False}
+        fields |= backend.server_kind.continuation_fields or {}
         async with call_next(call.with_fields(**fields)) as reply:
             yield reply
 
@@ -85,7 +82,7 @@ class Resume:
                     yield answer.passing(event)
                 return
             except BackendError as error:
-                if not (resumes_left and answer.continuable and error.failure in _RESUMABLE and error.backend):
+                if not (resumes_left and answer.continuable and Retry.OTHER_BACKEND in error.retry and error.backend):
                     raise
                 await held.aclose()
                 if answer.at_limit(call):
@@ -173,7 +170,7 @@ class _Answer:
     async def count_tokens(self, call: Call, backend: Backend) -> None:
         """A chunk is usually one token, but only the server's tokeniser can say."""
         self.tokens = len(self._pieces)
-        field = "prompt" if backend.kind == "vllm" else "content"
+        field = backend.server_kind.tokenize_field
         request = {"model": backend.models.get(call.model, call.model), field: self._given, "add_special_tokens": False}
         with suppress(BackendError, ValueError, LookupError, TypeError):
             self.tokens = len((await call.gateway.pool.fetch(backend, "/tokenize", request)).json()["tokens"])

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from llmgate import ConfigError, __version__
 from llmgate.cli import check, demo, explain, init, keygen, new_plugin, plugins, schema, serve, status
 from llmgate.errors import suggest
-from llmgate.plugins import Installed
+from llmgate.hooks.loader import Installed
 
 COMMANDS = {
     "serve": serve.command,

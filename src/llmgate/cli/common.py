@@ -59,13 +59,13 @@ def describe(gateway: Gateway, *, probed: bool) -> Iterator[str]:
 def _facts(backend: Backend, probed: bool) -> Iterator[str]:
     if probed and (backend.state is not State.READY or backend.note):
         yield f"{backend.state}: {backend.note}" if backend.note else backend.state
-        if not backend.known:
+        if not backend.models_known:
             return
     if backend.kind:
         yield backend.kind
     names = list(backend.models)
     more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    yield f"models: {', '.join(names[:5]) or 'none'}{more}" if backend.known else "models: asked at start"
+    yield f"models: {', '.join(names[:5]) or 'none'}{more}" if backend.models_known else "models: asked at start"
     if backend.on_demand:
         yield f"{backend.slots or max(backend.model_slots.values(), default=1)} slot(s) for each model"
     elif backend.slots:

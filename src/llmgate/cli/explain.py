@@ -32,10 +32,11 @@ class _Assumption:
     @hookimpl
     def rewrite(self, call: Call) -> Call:
         for backend in call.gateway.pool:
-            if not backend.known:
+            if not backend.models_known:
                 call.gateway.pool.learn(backend, models={call.model: call.model})
-            if backend.kind is None and call.route.kinds:
-                call.gateway.pool.learn(backend, kind=call.route.kinds[0])
+            if backend.kind is None and not backend.has_route(call.route):
+                having = (name for name, kind in call.gateway.pool.kinds.items() if kind.has_route(call.route))
+                call.gateway.pool.learn(backend, kind=next(having, None))
         return call
 
 
@@ -52,7 +53,7 @@ def _run(options: Namespace) -> int:
 async def _explain(gateway: Gateway, options: Namespace) -> int:
     headers = {name.strip(): value for name, _, value in (header.partition(":") for header in options.header)}
     await (gateway.start() if options.probe else gateway.foresee())
-    if not options.probe and (unknown := [backend.name for backend in gateway.pool if not backend.known]):
+    if not options.probe and (unknown := [backend.name for backend in gateway.pool if not backend.models_known]):
         print(printable(f"Assuming that {', '.join(unknown)} can serve it. --probe asks.\n"))
     try:
         steps = await gateway.explain(

@@ -9,7 +9,7 @@ from string import Template
 
 from llmgate import ConfigError
 from llmgate.cli.common import Run
-from llmgate.plugins import Installed
+from llmgate.hooks.loader import Installed
 
 _FILES = {
     "pyproject": "pyproject.toml",

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 
 from llmgate import ConfigError
-from llmgate.chain import HOOKS
 from llmgate.cli.common import Run
-from llmgate.options import parameters
-from llmgate.plugins import DEFAULTS, Installed
+from llmgate.config.validation import parameters
+from llmgate.hooks.loader import DEFAULTS, Installed
+from llmgate.hooks.specs import HOOKS
 
 
 def command(parser: ArgumentParser) -> Run:

@@ -12,7 +12,7 @@ from pathlib import Path
 from llmgate import ConfigError, Gateway, fan_out
 
 logger = logging.getLogger("llmgate")
-_POLL_SECONDS = 0.3
+_QUIET_SECONDS = 0.3
 
 
 @contextlib.asynccontextmanager
@@ -41,15 +41,17 @@ async def _reload_when(asked: asyncio.Event, gateway: Gateway) -> None:
 
 
 async def _watch(path: Path, loaded: bytes, asked: asyncio.Event) -> None:
-    last = loaded
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        now = _contents(path)
-        # Only once it has stopped changing: half of a file that is being saved may lack its `auth`.
-        if now and now == last != loaded:
-            loaded = now
-            asked.set()
-        last = now
+    from watchfiles import awatch
+
+    # Its folder, since editors replace the file. Each timeout is a look too, for file systems that report nothing.
+    folders = {path.parent, path.resolve().parent}
+    async for _ in awatch(*folders, watch_filter=None, recursive=False, rust_timeout=2000, yield_on_timeout=True):
+        if (found := _contents(path)) and found != loaded:
+            # Only once it has stopped changing: half of a file that is being saved may lack its `auth`.
+            await asyncio.sleep(_QUIET_SECONDS)
+            if _contents(path) == found:
+                loaded = found
+                asked.set()
 
 
 def _contents(path: Path) -> bytes:

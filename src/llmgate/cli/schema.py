@@ -11,10 +11,11 @@ from typing import Any
 import msgspec
 
 from llmgate import Backend, ConfigError
+from llmgate.backends.kinds import BUILT_IN
 from llmgate.cli.common import Run
-from llmgate.options import parameters
-from llmgate.plugins import Installed
-from llmgate.settings import Settings
+from llmgate.config.settings import Settings
+from llmgate.config.validation import parameters
+from llmgate.hooks.loader import Installed
 
 Json = dict[str, Any]
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
@@ -27,10 +28,11 @@ def command(parser: ArgumentParser) -> Run:
 
 
 def _run(options: Namespace) -> None:
-    installed, cases = Installed(), []
+    installed, cases, factories = Installed(), [], []
     for name in sorted(installed.points):
         try:
-            own = _table(installed.load(name))
+            factories.append(installed.load(name))
+            own = _table(factories[-1])
         except ConfigError as error:
             print(f"llmgate: {error} It is left out.", file=sys.stderr)
             continue
@@ -43,6 +45,10 @@ def _run(options: Namespace) -> None:
     plugin = {"type": "object", "properties": _COMMON | {"use": use}, "required": ["use"], "allOf": cases}
     backend = _table(Backend)
     del backend["properties"]["app"]
+    kinds = {"enum": list(BUILT_IN)}
+    if any(hasattr(factory, "server_kinds") for factory in factories):
+        kinds = {"examples": list(BUILT_IN)}
+    backend["properties"]["kind"] = {"anyOf": [kinds, _VARIABLE]}
     backend["properties"]["transport"] = {"enum": ["direct", "httpx"], "default": "direct"}
     schema: Json = _table(Settings) | {"description": "The configuration of llmgate."}
     schema["properties"] |= {

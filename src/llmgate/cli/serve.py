@@ -15,11 +15,12 @@ from typing import Any
 import uvicorn
 
 from llmgate import ConfigError, Gateway, __version__
-from llmgate.cli.batching import batching_protocol
+from llmgate.builtin.log import LineHandler
 from llmgate.cli.common import Run, add_source, config_path, describe, load_gateway
 from llmgate.cli.reloading import reloading
 from llmgate.cli.tuning import raise_file_limit, tune_process
-from llmgate.config import read_config
+from llmgate.cli.writes import batching_protocol
+from llmgate.config.file import read_config
 
 logger = logging.getLogger("llmgate")
 _LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -182,5 +183,5 @@ def _log_to_terminal() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
     logger.setLevel(logging.INFO)
     calls = logging.getLogger("llmgate.calls")
-    calls.handlers = [logging.StreamHandler(sys.stdout)]
+    calls.handlers = [LineHandler(sys.stdout)]
     calls.propagate = False

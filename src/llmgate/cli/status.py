@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llmgate import ConfigError, printable
-from llmgate.address import Address
 from llmgate.cli.common import Run
+from llmgate.upstream.address import Address
 
 KEY_VARIABLE = "LLMGATE_KEY"
 _MOST_CALLS = 10

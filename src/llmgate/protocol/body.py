@@ -11,14 +11,13 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from llmgate.errors import GatewayError
-from llmgate.protocol import jsontext
+from llmgate.errors import GatewayError, invalid
+from llmgate.protocol import jsontext, nesting
 
 # A backend must read these just as we did, or a call could slip past the gate.
 GUARDED = frozenset({"model", "stream", "n", "n_cmpl", "previous_response_id"})
 BYTES_PER_TOKEN = 4
-_MEDIA_TOKENS = 2000
-_QUOTE = ord('"')
+MEDIA_TOKENS = 2000
 _MEDIA = re.compile(rb'(?:"data:[\w/\\.+-]{1,60};base64,|"data"\s{0,8}:\s{0,8}")[\w+/=\\]{8000,}+')
 
 
@@ -52,10 +51,8 @@ class Body:
 
     def tokens(self) -> int:
         """A guess at its size as a prompt. An image or a sound takes far fewer tokens than its bytes would."""
-        if self.content_type[:10].lower() == b"multipart/":
-            return min(-(-len(self.raw) // BYTES_PER_TOKEN), _MEDIA_TOKENS)
         sizes = [found.end() - found.start() for found in _MEDIA.finditer(self.raw)] if b"base64" in self.raw else []
-        return -(-(len(self.raw) - sum(sizes)) // BYTES_PER_TOKEN) + _MEDIA_TOKENS * len(sizes)
+        return -(-(len(self.raw) - sum(sizes)) // BYTES_PER_TOKEN) + MEDIA_TOKENS * len(sizes)
 
     def edited(self, changes: Mapping[str, Any]) -> Body:
         """A body with these fields set, or removed where the value is UNSET. Every other byte stays."""
@@ -73,11 +70,11 @@ class JsonBody(Body):
         self.content_type = b"application/json"
         self._members: Mapping[Any, Raw] | None = None
         self._fields: dict[str, Raw] | None = None
-        self._objects: dict[str, list[dict[str, Raw]]] = {}
+        self._objects: dict[int, list[dict[str, Raw]]] = {}
 
     @classmethod
-    def parse(cls, raw: bytes, nesting: int, charset: str = "") -> JsonBody:
-        """Checks a client's body. What is almost JSON (a BOM, UTF-16, half a surrogate pair) is mended."""
+    def parse(cls, raw: bytes, most_depth: int, charset: str = "") -> JsonBody:
+        """Checks a client's body. What is almost JSON (a BOM, UTF-16, half a surrogate pair) is repaired."""
         body = cls(raw if raw.isascii() and raw.startswith(b'{"') else _as_utf8(raw, charset))
         try:
             try:
@@ -85,10 +82,12 @@ class JsonBody(Body):
             except msgspec.DecodeError as error:
                 if isinstance(error, msgspec.ValidationError) or b"\\u" not in body.raw:
                     raise
-                body = cls(jsontext.mend_surrogates(body.raw))
+                body = cls(jsontext.replace_lone_surrogates(body.raw))
                 fields = body._index()
-            outlined = jsontext.SMALL < len(raw) <= jsontext.MOST_DECODED
-            too_deep = jsontext.deeper_than(body._outline() if outlined else body.raw, nesting)
+            measured = body.raw
+            if jsontext.SMALL < len(raw) <= jsontext.MOST_DECODED:
+                measured = nesting.outline((body._members or {}).values(), body._objects_in)
+            too_deep = nesting.deeper_than(measured, most_depth)
         except RecursionError:
             too_deep = True
         except jsontext.TooManyMembersError:
@@ -99,7 +98,7 @@ class JsonBody(Body):
             cause = error if raw.strip() else "it is empty"
             raise invalid(f"The body is not valid JSON: {cause}.", code="invalid_json") from None
         if too_deep:
-            raise invalid(f"The body nests deeper than {nesting} levels (limits.nesting).", code="limit_exceeded")
+            raise invalid(f"The body nests deeper than {most_depth} levels (limits.nesting).", code="limit_exceeded")
         names = "".join(fields)
         if len(fields) != len(body._members or ()) or names != names.casefold():
             refuse_ambiguous([str(key) for key in body._members or ()])
@@ -109,18 +108,6 @@ class JsonBody(Body):
         self._members = found = jsontext.members(self.raw)
         self._fields = dict(zip(map(str, found), found.values(), strict=False))
         return self._fields
-
-    def _outline(self) -> bytes:
-        """JSON as deep as the body, without most of its text. What this reads, `objects` need not read again."""
-        parts: list[Any] = []
-        fields = self._fields or {}
-        for key, value in (self._members or {}).items():
-            if len(value) > jsontext.SMALL and value is fields[str(key)] and (objects := self.objects(str(key))):
-                values = [value for found in objects for value in found.values() if memoryview(value)[0] != _QUOTE]
-                parts.append(b"[[%b]]" % b",".join(values))
-            elif memoryview(value)[0] != _QUOTE:
-                parts.append(value)
-        return b"[%b]" % b",".join(parts)
 
     def __contains__(self, name: str) -> bool:
         return name in (self._fields or self._index())
@@ -143,19 +130,20 @@ class JsonBody(Body):
         return [] if fields.keys().isdisjoint(names) else [memoryview(fields[name]) for name in names if name in fields]
 
     def objects(self, name: str) -> Sequence[Mapping[str, Raw]] | None:
-        if name in self._objects or (value := (self._fields or self._index()).get(name)) is None:
-            return self._objects.get(name)
+        value = (self._fields or self._index()).get(name)
+        return None if value is None else self._objects_in(value)
+
+    def _objects_in(self, value: Raw) -> list[dict[str, Raw]] | None:
+        """A long list is read for its nesting and again for its prompt, so it is kept if that takes little memory."""
+        if id(value) in self._objects:
+            return self._objects[id(value)]
         found = jsontext.objects(value)
         if found and len(value) > jsontext.SMALL and _footprint(found) <= len(value) // 4:
-            self._objects[name] = found
+            self._objects[id(value)] = found
         return found
 
     def edited(self, changes: Mapping[str, Any]) -> Body:
         return JsonBody(jsontext.splice(self.raw, changes, self._members))
-
-
-def invalid(message: str, *, code: str = "invalid_request", param: str | None = None) -> GatewayError:
-    return GatewayError(400, message, code=code, param=param)
 
 
 def refuse_ambiguous(names: list[str]) -> None:
@@ -176,20 +164,12 @@ def _footprint(objects: list[dict[str, Raw]]) -> int:
 
 
 def _as_utf8(raw: bytes, charset: str) -> bytes:
-    encoding = json.detect_encoding(raw)
+    """A byte-order mark, or the zero bytes of UTF-16 and UTF-32, outranks the stated charset."""
+    marked = json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError:
-        # Windows PowerShell sends its own code page, and does not always say so.
-        declared = charset if charset and not charset.lower().startswith("utf") else None
-        guess = encoding if encoding != "utf-8" or charset or _mostly_utf8(raw) else "cp1252"
-        try:
-            return raw.decode(declared or guess, "replace").encode()
-        except (LookupError, UnicodeError):
-            raise GatewayError(415, f"The charset {charset[:40]!r} is not known.", code="unsupported_media") from None
-    return raw if encoding == "utf-8" else text.encode()
-
-
-def _mostly_utf8(raw: bytes) -> bool:
-    """Text in a one-byte code page hardly ever holds a valid multi-byte sequence."""
-    return not raw.decode("utf-8", "ignore").isascii()
+        return raw.decode(charset if charset and marked == "utf-8" else marked).encode()
+    except LookupError:
+        message = f"The charset {charset[:40]!r} is not known. Use UTF-8."
+        raise GatewayError(415, message, code="unsupported_media") from None
+    except ValueError:
+        raise invalid(f"The body is not valid {charset[:40] or 'UTF-8'}. Use UTF-8.", code="invalid_json") from None

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import json
 import operator
 import re
 from collections.abc import Mapping
-from itertools import accumulate
 from typing import Any
 
 import msgspec
@@ -29,13 +27,11 @@ _BEFORE_VALUE = re.compile(rb'[\s,{]*+("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
 _ESCAPE = re.compile(
     rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
 )
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
-_STEP = dict.fromkeys(b"[{", 1) | dict.fromkeys(b"]}", -1)
 
 SMALL = 16 * 1024
-_LARGE = 1024 * 1024
-MOST_DECODED = 8 * _LARGE
+LARGE = 1024 * 1024
+MOST_DECODED = 8 * LARGE
 MOST_MEMBERS = 10_000
 
 encode = msgspec.json.Encoder().encode
@@ -47,7 +43,7 @@ class TooManyMembersError(ValueError):
 
 def members(raw: bytes) -> Mapping[Any, Raw]:
     """An object's members in order, repeats included, with their values undecoded."""
-    if len(raw) <= _LARGE:
+    if len(raw) <= LARGE:
         return _MEMBERS.decode(raw)
     budget = iter(range(MOST_MEMBERS))
 
@@ -66,7 +62,7 @@ def members(raw: bytes) -> Mapping[Any, Raw]:
 def objects(raw: Raw) -> list[dict[str, Raw]] | None:
     """An array's objects, with their values undecoded. None if it is anything else, or would fill memory."""
     try:
-        return _OBJECTS.decode(raw) if len(raw) <= _LARGE or _few_values(raw) else None
+        return _OBJECTS.decode(raw) if len(raw) <= LARGE or few_values(raw) else None
     except ValueError:
         return None
 
@@ -74,7 +70,7 @@ def objects(raw: Raw) -> list[dict[str, Raw]] | None:
 def length(array: memoryview) -> int:
     """How many values an array has. Where decoding them would fill memory, the most that it could have."""
     raw = bytes(array)
-    return len(_VALUES.decode(raw)) if len(raw) <= _LARGE or _few_values(raw) else raw.count(b",") + 1
+    return len(_VALUES.decode(raw)) if len(raw) <= LARGE or few_values(raw) else raw.count(b",") + 1
 
 
 def splice(raw: bytes, changes: Mapping[str, Any], found: Mapping[Any, Raw] | None = None) -> bytes:
@@ -118,7 +114,7 @@ def replace_at(raw: bytes, path: tuple[str, ...], value: Any) -> bytes:
     return raw
 
 
-def mend_surrogates(raw: bytes) -> bytes:
+def replace_lone_surrogates(raw: bytes) -> bytes:
     """Puts U+FFFD for each half of a surrogate pair, as left by a client that cut a string in UTF-16."""
     return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
 
@@ -129,45 +125,11 @@ def loads(raw: bytes) -> Any:
         try:
             return msgspec.json.decode(raw)
         except ValueError:
-            return json.loads(mend_surrogates(raw).decode("utf-8-sig", "replace"))
+            return json.loads(replace_lone_surrogates(raw).decode("utf-8-sig", "replace"))
     except RecursionError:
         raise ValueError("JSON is nested too deeply") from None
 
 
-def deeper_than(raw: bytes, limit: int) -> bool:
-    """Whether valid JSON nests deeper than `limit`, by the cheapest test that is sure for its size."""
-    if len(raw) <= SMALL:
-        return raw.count(b"[") + raw.count(b"{") > limit and _scan_deeper_than(raw, limit)
-    if len(raw) <= _LARGE or _few_values(raw):  # Decoding is quickest, though it sees only a repeated key's last value.
-        try:
-            level = [msgspec.json.decode(raw)]
-        except ValueError:
-            return _scan_deeper_than(raw, limit)  # A number that no float holds.
-        for _ in range(limit):
-            if not (level := gc.get_referents(*level)):  # The children of every list and dict, in C.
-                return False
-        return any(isinstance(value, list | dict) for value in level)
-    return _scan_deeper_than(raw, limit)
-
-
-def _few_values(raw: bytes | Raw) -> bool:
+def few_values(raw: bytes | Raw) -> bool:
     """Whether a large text can be decoded without filling memory."""
-    return len(raw) <= MOST_DECODED and len(bytes(raw).translate(None, _NOT_BEFORE_A_VALUE)) <= _LARGE // 2
-
-
-def _scan_deeper_than(raw: bytes, limit: int) -> bool:
-    """Works in pieces: memory stays small, and a thread that runs it lets the event loop in between."""
-    depth, in_string, carried = 0, False, b""
-    for start in range(0, len(raw), _LARGE // 4):
-        piece = carried + raw[start : start + _LARGE // 4]
-        if b"\\" in piece:
-            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-        carried = b"\\" if piece.endswith(b"\\") else b""
-        runs = piece.translate(None, _NOT_STRUCTURE).split(b'"')
-        brackets = b"".join(runs[in_string::2])
-        in_string ^= len(runs) % 2 == 0
-        depths = list(accumulate(map(_STEP.__getitem__, brackets), initial=depth))
-        if max(depths) > limit:
-            return True
-        depth = depths[-1]
-    return False
+    return len(raw) <= MOST_DECODED and len(bytes(raw).translate(None, _NOT_BEFORE_A_VALUE)) <= LARGE // 2

@@ -18,7 +18,7 @@ from llmgate.testing.script import Answer, Refusal
 from llmgate.testing.server import SimulatedServer, Step
 from llmgate.testing.sockets import until
 
-_PATIENCE = 3.0
+_TIMEOUT = 3.0
 _ROUTE_RUNS = 12
 _SLOT_HELD = "a slot is still held; enter `call_next` only with `async with`, and let cancellation pass"
 
@@ -37,13 +37,17 @@ async def check_plugin(
     tasks, sockets = asyncio.all_tasks(), _open_sockets()
     echo, problems = _RouteEcho(plugin), list[str]()
     servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {})}) for _ in range(3)]
-    async with _logged_failures(problems), rig(*servers, plugins=[echo, plugin]) as test:
+    replaces_slots = hasattr(getattr(plugin, "admit", None), "llmgate_impl") and getattr(plugin, "name", "") != "slots"
+    plugins = [echo, plugin, *[{"use": "slots", "enabled": False}] * replaces_slots]
+    async with _logged_failures(problems), rig(*servers, plugins=plugins) as test:
         test.client.headers.update(headers or {})
         for (name, steps), stream in itertools.product(_scenarios().items(), (False, True)):
             found = await _run(test, *steps, {**(fields or {}), "stream": stream})
             problems += [f"{name}, {'streamed' if stream else 'plain'}: {problem}" for problem in found]
             if _SLOT_HELD in found:
                 break  # With a slot gone, nothing after this would mean much.
+        else:
+            problems += await _crowd(test, fields or {})
         if not any(record.outcome == "ok" for record in test.records):
             problems.append("no call succeeded; if the plugin needs `headers`, `fields` or `tags`, give them")
     if echo.differed:
@@ -98,7 +102,7 @@ async def _run(test: Rig, first: Step, rest: Step, hangs_up: bool, fields: dict[
         server.answer = lambda request: steps.pop() if steps else rest
     call = asyncio.create_task(test.chat(f"Call number {before}", **fields))
     try:
-        await until(lambda: call.done() or (hangs_up and not steps), _PATIENCE)
+        await until(lambda: call.done() or (hangs_up and not steps), _TIMEOUT)
     except AssertionError:
         problems.append("the call never ended")
     if hangs_up:
@@ -106,13 +110,25 @@ async def _run(test: Rig, first: Step, rest: Step, hangs_up: bool, fields: dict[
     call.cancel()
     await asyncio.gather(call, return_exceptions=True)
     try:
-        await until(lambda: len(test.records) > before, _PATIENCE)
-        async with asyncio.timeout(_PATIENCE):
+        await until(lambda: len(test.records) > before, _TIMEOUT)
+        async with asyncio.timeout(_TIMEOUT):
             await test.idle()
     except (AssertionError, TimeoutError):
         problems.append(_SLOT_HELD)
     problems += [f"{record.error}" for record in test.records[before:] if record.code == "internal_error"]
     return problems
+
+
+async def _crowd(test: Rig, fields: Mapping[str, Any]) -> list[str]:
+    """Sends more calls at once than there are slots."""
+    for server in test.servers:
+        server.answer, server.peak = Answer(delay=0.02), 0
+    try:
+        async with asyncio.timeout(_TIMEOUT):
+            await asyncio.gather(*(test.chat(f"One of many: {number}", **fields) for number in range(8)))
+    except TimeoutError:
+        return ["a call that had to wait for a slot never ended"]
+    return ["a server was sent more calls than it has slots"] * any(server.peak > 1 for server in test.servers)
 
 
 class _RouteEcho:

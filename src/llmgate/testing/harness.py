@@ -54,6 +54,7 @@ class Rig:
         """Waits until nothing holds a slot, at the gateway or at a server."""
         await until(lambda: not any(b.in_flight for b in self.gateway.pool) and not any(s.active for s in self.servers))
         slots = (await self.gateway.status()).get("slots", {})
+        assert not self.gateway.waiting, f"calls are still waiting: {self.gateway.waiting}"
         assert not slots.get("waiting") and not any(slots.get("in_use", {}).values()), f"slots have leaked: {slots}"
 
 

@@ -9,18 +9,18 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
 from contextlib import aclosing
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from llmgate.protocol import Event
-from llmgate.routes import MODEL_ROUTES, Kind
+from llmgate.routes import MODEL_ROUTES
 from llmgate.testing.engine import Engine, Slot, Tokens, encode
-from llmgate.testing.facade import describe, error_body
+from llmgate.testing.formats import FORMATS, Chat, Job
+from llmgate.testing.metadata import describe, error_body
 from llmgate.testing.script import Answer, Received, Refusal
-from llmgate.testing.wire import WIRES, Chat, Job
 
 Step = Answer | Refusal | str
 DEFAULT_ANSWER = "This is a simulated answer. No model was asked."
@@ -38,7 +38,7 @@ class SimulatedServer:
         self,
         models: Sequence[str] = ("sim",),
         *,
-        kind: Kind = "llama.cpp",
+        kind: Literal["llama.cpp", "vllm", "ollama", "sglang", "openai"] = "llama.cpp",
         slots: int | None = 4,
         context: int = 32768,
         prefill_rate: float | None = None,
@@ -153,9 +153,9 @@ class SimulatedServer:
         self.peak = max(self.peak, self.active)
         try:
             async with self.engine.slot(model, prompt, width) as (slot, job.cached_tokens):
-                wire = WIRES.get(path, Chat)(job)
-                streams = path in WIRES and fields.get("stream", path.startswith("/api/"))
-                closing = await self._generate(wire, answer, slot, prompt, send if streams else None)
+                writer = FORMATS.get(path, Chat)(job)
+                streams = path in FORMATS and fields.get("stream", path.startswith("/api/"))
+                closing = await self._generate(writer, answer, slot, prompt, send if streams else None)
         except asyncio.CancelledError:
             self.hang_ups += 1
             raise
@@ -166,7 +166,7 @@ class SimulatedServer:
             return None
         if answer.fault:
             return Refusal(500, "The simulated server failed.")
-        return JSONResponse(wire.whole()) if path in WIRES else _other_route(path, fields, job)
+        return JSONResponse(writer.whole()) if path in FORMATS else _other_route(path, fields, job)
 
     def _job(self, fields: dict[str, Any], answer: Answer, count: int, prompt_tokens: int) -> Job:
         text = answer.text if answer.text is not None else "" if answer.tool_calls else DEFAULT_ANSWER
@@ -188,9 +188,9 @@ class SimulatedServer:
         truncated = limit is not None and len(texts[0]) > limit
         return Job(fields, self.kind, [t[:limit] for t in texts], calls, answer.reasoning, truncated, prompt_tokens)
 
-    async def _generate(self, wire: Chat, answer: Answer, slot: Slot, prompt: Tokens, send: Send | None) -> bytes:
+    async def _generate(self, writer: Chat, answer: Answer, slot: Slot, prompt: Tokens, send: Send | None) -> bytes:
         """Returns what ends the stream."""
-        job = wire.job
+        job = writer.job
         await asyncio.sleep(answer.delay)
         computed = len(prompt) - job.cached_tokens
         self.computed_tokens += computed
@@ -199,22 +199,22 @@ class SimulatedServer:
             async with self.engine.reading:
                 await asyncio.sleep(job.prefill)
         slot.tokens = prompt
-        started, opening = False, list(wire.opening()) if answer.after or not answer.fault else []
-        async with aclosing(self._decode(wire, answer)) as batches:
+        started, opening = False, list(writer.opening()) if answer.after or not answer.fault else []
+        async with aclosing(self._decode(writer, answer)) as batches:
             async for events in batches:
                 if send is not None and not started:
-                    headers = [(b"content-type", wire.media_type.encode())]
+                    headers = [(b"content-type", writer.media_type.encode())]
                     await send({"type": "http.response.start", "status": 200, "headers": headers})
                     events, started = [*opening, *events], True
                 if send is not None and events:
                     await send({"type": "http.response.body", "body": _joined(events), "more_body": True})
         slot.tokens = prompt + encode(["assistant", *job.text().split()])
         if answer.fault == "error":
-            return _joined(wire.error(error_body(self.kind, 500, "The simulated server failed.")))
-        return b"" if answer.fault else _joined(wire.closing())
+            return _joined(writer.error(error_body(self.kind, 500, "The simulated server failed.")))
+        return b"" if answer.fault else _joined(writer.closing())
 
-    async def _decode(self, wire: Chat, answer: Answer) -> AsyncGenerator[list[Event], None]:
-        texts, began = wire.job.texts, monotonic()
+    async def _decode(self, writer: Chat, answer: Answer) -> AsyncGenerator[list[Event], None]:
+        texts, began = writer.job.texts, monotonic()
         length = max(map(len, texts))
         cuts = sorted({0, min(1, length), *range(1, length, self.tokens_per_event), min(answer.after, length), length})
         for start, end in zip(cuts, [*cuts[1:], length], strict=True):
@@ -229,7 +229,7 @@ class SimulatedServer:
                     return
             if self.decode_rate:
                 await asyncio.sleep(began + end / self.decode_rate - monotonic())
-            yield [wire.delta(index, "".join(text[start:end])) for index, text in enumerate(texts) if text[start:end]]
+            yield [writer.delta(index, "".join(text[start:end])) for index, text in enumerate(texts) if text[start:end]]
 
 
 def _other_route(path: str, fields: dict[str, Any], job: Job) -> Response:

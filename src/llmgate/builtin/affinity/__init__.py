@@ -14,7 +14,6 @@ from llmgate.builtin.affinity.cache import CacheModel
 from llmgate.builtin.affinity.prompt import Prompt, fingerprint
 
 SESSION_HEADERS = ("x-session-id", "x-session-affinity", "session_id", "session-id", "x-claude-code-session-id")
-_NO_CACHE = frozenset({"embeddings", "rerank", "score", "speech", "transcriptions", "translations", "images"})
 
 # In the hint store, this name's stamp counts the calls that have gone on from a prefix.
 _BRANCHES = ""
@@ -28,7 +27,7 @@ class _Match(NamedTuple):
     age: float
 
 
-class _Sighting(Struct):
+class _Routing(Struct):
     """One call's prompt, and what was expected of each backend that it was sent to."""
 
     model: str
@@ -45,19 +44,19 @@ class Affinity:
     def __init__(
         self, session_headers: Sequence[str] = SESSION_HEADERS, prefill_rate: Annotated[float, Meta(gt=0)] = 1000
     ) -> None:
-        self._session_headers = frozenset(name.lower().encode() for name in session_headers)
+        self._session_headers = frozenset(name.lower() for name in session_headers)
         self._prefill_rate = prefill_rate
         self._caches: dict[Backend, CacheModel] = {}
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
         # The later parts of a call are meant to spread.
-        if len(backends) == 1 or call.claim.started or call.route.name in _NO_CACHE:
+        if len(backends) == 1 or call.claim.started or not call.route.operation.has_prompt:
             return backends
-        hints, seen = call.gateway.stores.hints, self._sighting(call)
-        prompt = seen.prompt
-        seen.matches = matches = self._matches(hints, prompt, backends)
-        if seen.session is not None and (stamps := hints.get(seen.session)):
+        hints, routing = call.gateway.stores.hints, self._routing(call)
+        prompt = routing.prompt
+        routing.matches = matches = self._matches(hints, prompt, backends)
+        if routing.session is not None and (stamps := hints.get(routing.session)):
             home = max(stamps, key=stamps.__getitem__)
             there = [backend for backend in backends if backend.name == home]
             known = max(prompt.preamble, matches[home].depth if home in matches else 0)
@@ -79,7 +78,7 @@ class Affinity:
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        if call.claim.slots and call.route.name not in _NO_CACHE and (backends := len(call.gateway.pool)) > 1:
+        if call.claim.slots and call.route.operation.has_prompt and (backends := len(call.gateway.pool)) > 1:
             if len(self._caches) > backends:
                 self._caches = {kept: model for kept, model in self._caches.items() if kept in call.gateway.pool}
             self._remember(call, backend)
@@ -87,14 +86,14 @@ class Affinity:
 
     @hookimpl
     def observe(self, record: Record, call: Call) -> None:
-        seen: _Sighting | None = call.shared.get("affinity")
-        if seen is None:
+        routing: _Routing | None = call.shared.get("affinity")
+        if routing is None:
             return
         for attempt in record.attempts:
-            if attempt.outcome == "ok" and attempt.backend in seen.expected:
-                cache, match = seen.expected.pop(attempt.backend)
-                if match is not None and match.depth > seen.prompt.preamble:
-                    sizes, preamble = seen.prompt.sizes, seen.prompt.preamble
+            if attempt.outcome == "ok" and attempt.backend in routing.expected:
+                cache, match = routing.expected.pop(attempt.backend)
+                if match is not None and match.depth > routing.prompt.preamble:
+                    sizes, preamble = routing.prompt.sizes, routing.prompt.preamble
                     shared = sizes[preamble - 1] if preamble else 0
                     cache.learn_hit(attempt, match.age, sizes[match.depth - 1] / sizes[-1], shared / sizes[-1])
                 cache.learn_rate(attempt, record.stream)
@@ -144,34 +143,33 @@ class Affinity:
         return matches
 
     def _remember(self, call: Call, backend: Backend) -> None:
-        hints, seen, cache = call.gateway.stores.hints, self._sighting(call), self._cache(backend)
-        prompt = seen.prompt
-        matches = self._matches(hints, prompt, [backend]) if seen.matches is None else seen.matches
+        hints, routing, cache = call.gateway.stores.hints, self._routing(call), self._cache(backend)
+        prompt = routing.prompt
+        matches = self._matches(hints, prompt, [backend]) if routing.matches is None else routing.matches
         match = matches.get(backend.name)
         deepest = max(matches.values()).depth if matches else 0
-        if deepest and not seen.expected:
+        if deepest and not routing.expected:
             fork = prompt.keys[deepest - 1]
             hints.put([fork], _BRANCHES, (hints.get(fork) or {}).get(_BRANCHES, 0) + 1)
-        seen.expected[backend.name] = cache, match
+        routing.expected[backend.name] = cache, match
         if prompt.keys:
             cache.stamp(hints, prompt.keys, prompt.sizes[-1], shared=call.gateway.shares_state)
-        if seen.session is not None:
-            hints.put([seen.session], backend.name, time.time())
+        if routing.session is not None:
+            hints.put([routing.session], backend.name, time.time())
 
-    def _sighting(self, call: Call) -> _Sighting:
-        seen: _Sighting | None = call.shared.get("affinity")
+    def _routing(self, call: Call) -> _Routing:
+        routing: _Routing | None = call.shared.get("affinity")
         # Ballots and parts differ from their call only in fields that are no part of the prompt.
-        if seen is None or seen.model != call.model:
-            seen = call.shared["affinity"] = _Sighting(call.model, fingerprint(call), self._session(call))
-        return seen
+        if routing is None or routing.model != call.model:
+            routing = call.shared["affinity"] = _Routing(call.model, fingerprint(call), self._session(call))
+        return routing
 
     def _session(self, call: Call) -> int | None:
-        headers = call.headers.raw
         given = call.body.view("prompt_cache_key")
         if given is not None and bytes(given[:5]) != b"null":
             session = bytes(given)
-        elif not self._session_headers.isdisjoint(headers):
-            session = headers[min(self._session_headers.intersection(headers))]
+        elif names := self._session_headers.intersection(call.headers):
+            session = call.headers[min(names)].encode("latin-1")
         else:
             return None
         return digest(session, digest(f"{call.caller.name}\0{call.model}".encode()))
@@ -181,5 +179,5 @@ class Affinity:
         if cache is None:
             cache = self._caches[backend] = CacheModel(backend.name, self._prefill_rate)
         if cache.evictions != backend.evictions:
-            cache.wipe(backend.evictions)
+            cache.forget(backend.evictions)
         return cache

@@ -3,8 +3,8 @@ from __future__ import annotations
 from xxhash import xxh3_64_intdigest as digest
 
 from llmgate import Attempt, HintStore
+from llmgate.protocol import BYTES_PER_TOKEN
 
-BYTES_PER_TOKEN = 4
 _LEARNING_RATE = 0.2
 _FEWEST_TOKENS_TO_LEARN_FROM = 32
 
@@ -24,7 +24,7 @@ class CacheModel:
         self.evictions = 0
         self._backend = backend
         self._clock_key = digest(f"\0clock\0{backend!a}".encode())
-        self._wiped_at = 0.0
+        self._forgot_at = 0.0
         self._rate_known = False
         self._reports_hits = False
 
@@ -41,13 +41,13 @@ class CacheModel:
         """None if the server has restarted since."""
         if stamp > self.clock:  # It is another worker's.
             self.clock = stamp
-        return self.clock - stamp if stamp > self._wiped_at else None
+        return self.clock - stamp if stamp > self._forgot_at else None
 
     def chance(self, age: float) -> float:
         return self.hit_rates.get(int(age).bit_length(), 1.0)
 
-    def wipe(self, evictions: int) -> None:
-        self.evictions, self._wiped_at = evictions, self.clock
+    def forget(self, evictions: int) -> None:
+        self.evictions, self._forgot_at = evictions, self.clock
 
     def seconds(self, size: int) -> float:
         return size / BYTES_PER_TOKEN / self.prefill_rate

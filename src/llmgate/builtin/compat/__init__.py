@@ -1,4 +1,4 @@
-"""Mends the known differences between servers, so that a client sees one API."""
+"""Repairs the known differences between servers, so that a client sees one API."""
 
 from __future__ import annotations
 
@@ -7,16 +7,15 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 from llmgate import Backend, BackendError, Call, CallNext, Failure, Reply, Stage, checked, hookimpl
-from llmgate.builtin.compat.chat import ChatMender
-from llmgate.builtin.compat.requests import suited
-from llmgate.builtin.compat.responses import ResponsesMender
-from llmgate.protocol import ANTHROPIC, RESPONSES, Event
+from llmgate.builtin.compat.chat import ChatRepair
+from llmgate.builtin.compat.responses import ResponsesRepair
+from llmgate.protocol import CHAT, COMPLETION, RESPONSE, Event
 
 
 class Compat:
-    """Mends requests that a server would misread, and answers and errors that a client would."""
+    """Repairs requests that a server would misread, and answers and errors that a client would."""
 
-    stage = Stage.FAILOVER  # Innermost, so that every other plugin sees mended answers too.
+    stage = Stage.FAILOVER.after  # Innermost, so that every other plugin sees repaired answers too.
 
     @checked
     def __init__(self, reasoning_field: Literal["reasoning", "reasoning_content"] | None = None) -> None:
@@ -26,29 +25,39 @@ class Compat:
     @asynccontextmanager
     async def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
-            async with call_next(suited(call, backend)) as reply:
-                yield self._mended(call, reply)
+            async with call_next(_suited(call, backend)) as reply:
+                yield self._repaired(call, reply)
         except BackendError as error:
             error.body = None  # The gateway then spells it, in the route's own dialect.
-            if error.failure is Failure.OVERFLOW and call.route.dialect is ANTHROPIC:
-                error.message = f"prompt is too long. {error.message}"  # Anthropic's words, which clients look for.
+            if error.failure is Failure.OVERFLOW:
+                error.message = call.requested_route.dialect.overflow_message(error.message)
             raise
 
-    def _mended(self, call: Call, reply: Reply) -> Reply:
-        mender: ChatMender | ResponsesMender
-        if call.route.dialect is RESPONSES:
-            mender = ResponsesMender(call.requested_model)
-        elif call.route.name == "chat":
-            mender = ChatMender(self._reasoning_field)
+    def _repaired(self, call: Call, reply: Reply) -> Reply:
+        repair: ChatRepair | ResponsesRepair
+        if call.route.operation is RESPONSE:
+            repair = ResponsesRepair(call.requested_model)
+        elif call.route.operation is CHAT:
+            repair = ChatRepair(self._reasoning_field)
         else:
             return reply
         if reply.stream is not None:
-            return reply.with_events(_events(reply, mender))
+            return reply.with_events(_events(reply, repair))
         answer = Event(b"", reply.body).json()
-        return reply.with_json(answer) if answer is not None and mender.mend_whole(answer) else reply
+        return reply.with_json(answer) if answer is not None and repair.repair_answer(answer) else reply
 
 
-async def _events(reply: Reply, mender: ChatMender | ResponsesMender) -> AsyncIterator[Event]:
+def _suited(call: Call, backend: Backend) -> Call:
+    if call.route.operation in (CHAT, COMPLETION) and not call.stream:
+        call = call.without("stream_options")  # vLLM refuses it.
+    for name in backend.server_kind.ignored_fields:
+        if name in call.max_tokens_fields and call.get(name) is not None:
+            read = call.max_tokens_fields[0]
+            call = call.with_fields(**{read: call.get(name)}) if call.get(read) is None else call
+    return call
+
+
+async def _events(reply: Reply, repair: ChatRepair | ResponsesRepair) -> AsyncIterator[Event]:
     async for event in reply.events():
         data = event.json()
-        yield event.with_data(data) if data is not None and mender.mend_event(data) else event
+        yield event.with_data(data) if data is not None and repair.repair_event(data) else event

@@ -1,4 +1,4 @@
-"""Mends chat answers. Each method changes what it is given, and says whether it did."""
+"""Repairs chat answers. Each method changes what it is given, and says whether it did."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ Json = dict[str, Any]
 _OTHER_NAME = {"reasoning": "reasoning_content", "reasoning_content": "reasoning"}
 
 
-class ChatMender:
+class ChatRepair:
     def __init__(self, reasoning_field: str | None) -> None:
         self._reasoning_field = reasoning_field
         self._ids: dict[str, list[object]] = {}
@@ -18,10 +18,10 @@ class ChatMender:
         self._places: dict[tuple[str, str], int] = {}
         """Where the call now at each of the server's indexes belongs."""
 
-    def mend_whole(self, answer: Json) -> bool:
+    def repair_answer(self, answer: Json) -> bool:
         return sum(self._rename(choice.get("message")) for choice in choices_of(answer)) > 0
 
-    def mend_event(self, chunk: Json) -> bool:
+    def repair_event(self, chunk: Json) -> bool:
         changed = False
         for choice in choices_of(chunk):
             if isinstance(delta := choice.get("delta"), dict):

@@ -9,7 +9,7 @@ Json = dict[str, Any]
 _IN_A_PART = ("response.content_part.", "response.output_text.", "response.refusal.", "response.reasoning_text.")
 
 
-class ResponsesMender:
+class ResponsesRepair:
     """Each method changes what it is given, and says whether it did."""
 
     def __init__(self, model: str) -> None:
@@ -18,15 +18,15 @@ class ResponsesMender:
         self._items: dict[str, int] = {}
         self._parts: dict[str, int] = {}
 
-    def mend_whole(self, response: Json) -> bool:
+    def repair_answer(self, response: Json) -> bool:
         return _fill(response, self._required)
 
-    def mend_event(self, event: Json) -> bool:
+    def repair_event(self, event: Json) -> bool:
         kind, item = str(event.get("type")), event.get("item")
         given = event.get("sequence_number")
         self._number = given if isinstance(given, int) else self._number + 1
         wanted: Json = {"sequence_number": self._number}
-        changed = isinstance(event.get("response"), dict) and self.mend_whole(event["response"])
+        changed = isinstance(event.get("response"), dict) and self.repair_answer(event["response"])
         if isinstance(item, dict):
             # llama.cpp may name a function call only by its call_id.
             name = str(item.get("id") or item.get("call_id"))

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
-from msgspec import Struct
+from cachetools import LRUCache
+from msgspec import Struct, field
 
 from llmgate import (
     BackendError,
@@ -17,28 +17,30 @@ from llmgate import (
     Gateway,
     GatewayError,
     Hold,
+    Once,
     Quota,
     Reply,
     Replying,
+    Retry,
     Stage,
     checked,
     hookimpl,
 )
 from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, covers, merged
-from llmgate.builtin.limits.notices import quota_headers, refusal
+from llmgate.builtin.limits.replies import quota_headers, refusal
 
 _NEVER_REACHED = 10**14
-_MOST_CALLERS_AT_HAND = 10_000
+_MOST_CACHED_CALLERS = 10_000
 
 
-class _Tab(Struct):
+class _Holds(Struct):
     """What one call holds: for the model that it asked for, and later for each that it fell back to."""
 
     model: str
     caps: dict[Quota, Cap]
     first: Hold
     later: list[Hold] = []
-    turn: asyncio.Lock | None = None
+    once: Once[None] = field(default_factory=Once)
 
 
 class RateLimits:
@@ -71,9 +73,9 @@ class RateLimits:
             for name, own in (callers or {}).items()
         }
         self._assumed_output = assumed_output
-        self._quotas: dict[str, dict[Quota, Cap]] = {}
+        self._quotas: LRUCache[str, dict[Quota, Cap]] = LRUCache(_MOST_CACHED_CALLERS)
         self._name = ""
-        self._tab_key = f"limits/{id(self)}"
+        self._shared_key = f"limits/{id(self)}"
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
@@ -84,7 +86,7 @@ class RateLimits:
     async def _counted(self, call: Call, call_next: CallNext, caps: dict[Quota, Cap]) -> AsyncIterator[Reply]:
         rates, (hold, held) = call.gateway.stores.rates, self._hold(call, caps)
         of_tokens = {quota: cap for quota, cap in held.items() if cap.unit == "tokens"}
-        tab = call.shared[self._tab_key] = _Tab(call.model, caps, hold)
+        holds = call.shared[self._shared_key] = _Holds(call.model, caps, hold)
         refunds: dict[Quota, int] = {}
         try:
             if not await rates.reserve(hold):
@@ -95,31 +97,35 @@ class RateLimits:
             error.headers |= quota_headers(hold, held)
             raise
         except GatewayError as error:
-            if call.claim.task and error.status in (429, 503) and not call.record.attempts:
+            if call.claim.task and error.retry & Retry.WAIT and not call.record.attempts:
                 refunds = dict.fromkeys(held, 0)  # A task that must wait is counted when it comes again.
             raise
         finally:
             rates.settle(hold, refunds or {quota: _spent(call, cap) for quota, cap in of_tokens.items()})
-            for later in tab.later:  # The first hold has charged their tokens.
+            for later in holds.later:  # The first hold has charged their tokens.
                 rates.settle(later, {quota: 0 for quota in later.amounts if caps[quota].unit == "tokens"})
 
     @hookimpl
     def attempt(self, call: Call, call_next: CallNext) -> Replying:
-        tab: _Tab | None = call.shared.get(self._tab_key)
-        return call_next(call) if tab is None or call.model == tab.model else self._fallen_back(call, call_next, tab)
+        holds: _Holds | None = call.shared.get(self._shared_key)
+        return (
+            call_next(call) if holds is None or call.model == holds.model else self._fallen_back(call, call_next, holds)
+        )
 
     @asynccontextmanager
-    async def _fallen_back(self, call: Call, call_next: CallNext, tab: _Tab) -> AsyncIterator[Reply]:
+    async def _fallen_back(self, call: Call, call_next: CallNext, holds: _Holds) -> AsyncIterator[Reply]:
         """Another model than the one that was admitted must pass its own caps, once for the whole call."""
-        tab.turn = tab.turn or asyncio.Lock()
-        async with tab.turn:
-            rates, (hold, held) = call.gateway.stores.rates, self._hold(call, tab.caps)
-            passed = {quota for earlier in (tab.first, *tab.later) for quota in earlier.amounts}
+
+        async def reserve() -> None:
+            rates, (hold, held) = call.gateway.stores.rates, self._hold(call, holds.caps)
+            passed = {quota for earlier in (holds.first, *holds.later) for quota in earlier.amounts}
             hold.amounts = {quota: amount for quota, amount in hold.amounts.items() if amount and quota not in passed}
-            tab.later.append(hold)
+            holds.later.append(hold)
             if hold.amounts and not await rates.reserve(hold):
-                rates.settle(tab.later.pop(), {})
+                rates.settle(holds.later.pop(), {})
                 raise refusal(hold, held)
+
+        await holds.once(call.model, reserve)
         async with call_next(call) as reply:
             yield reply
 
@@ -131,8 +137,6 @@ class RateLimits:
     def _caps(self, call: Call) -> dict[Quota, Cap]:
         caller = call.caller.name
         if (caps := self._quotas.get(caller)) is None:
-            if len(self._quotas) >= _MOST_CALLERS_AT_HAND:
-                self._quotas.clear()
             # The plugin may be listed twice, and each counts for itself.
             self._name = self._name or next((p.name for p in call.gateway.plugins if p.instance is self), "limits")
             caps = self._quotas[caller] = {

@@ -5,17 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from itertools import combinations
 from typing import Annotated, Any
 
 from msgspec import Meta
-from msgspec.structs import replace
 
-from llmgate import Backend, Call, Candidates, Gateway, GatewayError, Lease, Limits, Seconds, State, checked, hookimpl
-from llmgate.builtin.slots.admission import Admission, Queue
-from llmgate.builtin.slots.ticket import BACKGROUND, Policy, Ticket
+from llmgate import Call, Candidates, Gateway, GatewayError, Lease, Seconds, State, checked, hookimpl
+from llmgate.builtin.slots.admission import Admission, Driver
+from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
 
-PRIORITY_HEADER = b"x-llmgate-priority"
-_FURTHEST_DOWN = 20  # Each priority that is waiting costs a lane at every backend.
+PRIORITY_HEADER = "x-llmgate-priority"
+_FURTHEST_DOWN = 20  # Each priority that is waiting costs a list at every backend.
 NotNegative = Annotated[float, Meta(ge=0)]
 
 
@@ -33,78 +33,68 @@ class Slots:
     ) -> None:
         self._policy = Policy(patience, longest_patience, ageing, swap_wait)
         self._leave_free = leave_free
-        self._queue = Queue()
-        self._limits: Limits | None = None
+        self._driver = Driver()
 
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        self._queue = queue = gateway.stores.kept.setdefault("slots", self._queue)
-        unwatch = gateway.pool.watch(lambda backend: queue.scheduler.forget_all_but(gateway.pool))
+        self._driver = driver = gateway.stores.kept.setdefault("slots", Driver())
+        driver.policies.append(self._policy)
+        driver.limits = None
+        unwatch = gateway.pool.watch(lambda backend: driver.scheduler.forget_all_but(gateway.pool))
         try:
             yield
         finally:
             unwatch()
-            queue.rest()
+            driver.policies.remove(self._policy)
+            driver.limits = None
+            driver.cancel_timers()
 
     @hookimpl
     def admit(self, call: Call, backends: Candidates) -> AbstractAsyncContextManager[Lease]:
         claim, caller, limits = call.claim, call.caller, call.gateway.limits
         if not claim.slots:
-            backend = next((b for b in backends if b.overflow_after is None), backends[0])
+            backend = backends[0]
             # On a server that loads on demand, even counting tokens can unload a model.
             loads = backend.on_demand and call.model and call.route.loads_model
-            if not (loads and backend.resident(call.model) not in backend.loaded):
+            if not (loads and backend.canonical_name(call.model) not in backend.loaded):
                 return nullcontext(Lease(backend, 0, claim.reasons.get(backend.name, "its turn")))
-        if limits is not self._limits:
-            self._limits = limits
-            self._queue.scheduler.policy = replace(
-                self._policy,
-                queue_calls=limits.queue_calls,
-                queue_bytes=limits.queue_bytes,
-                wait_seconds=limits.wait_seconds,
-            )
-        level = BACKGROUND if claim.background else caller.priority if claim.priority is None else claim.priority
-        if PRIORITY_HEADER in call.headers.raw:
-            level = _lowered(level, call.headers.raw[PRIORITY_HEADER])
+        if limits is not self._driver.limits:
+            self._driver.use_limits(limits)
+        priority = BACKGROUND if claim.background else caller.priority if claim.priority is None else claim.priority
+        if (asked := call.headers.get(PRIORITY_HEADER)) is not None:
+            priority = _lowered(priority, asked)
         # Routing keeps background retries from overflow backends, and did not know what the header says.
-        misrouted = level == BACKGROUND and not claim.background and bool(claim.avoid)
-        if level == BACKGROUND:
+        misrouted = priority == BACKGROUND and not claim.background and bool(claim.avoid)
+        if priority == BACKGROUND:
             claim.background, claim.leave_free = True, max(claim.leave_free, self._leave_free)
-        ticket = Ticket(call.model, claim, backends.ranked, caller.name, caller.weight, level, len(call.body.raw))
-        return Admission(self._queue, call, backends, ticket, self._queue.use(call.gateway.stores.slots), misrouted)
+        waiter = Waiter(call.model, claim, list(backends), caller.name, caller.weight, priority, len(call.body.raw))
+        return Admission(self._driver, call, backends, waiter, self._driver.use(call.gateway.stores.slots), misrouted)
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
-        first: dict[object, str] = {}
+        backends = [backend for backend in gateway.pool if backend.state is not State.COLD]
         return [
-            f"{twin!r} and {backend.name!r} are one server, and each would fill its slots."
-            for backend in gateway.pool
-            if backend.options["url"] and isinstance(backend.options["transport"], str) and not backend.options["app"]
-            if backend.state is not State.COLD
-            if (twin := first.setdefault(_server(backend), backend.name)) != backend.name
+            f"{first.name!r} and {second.name!r} are one server, and each would fill its slots."
+            for first, second in combinations(backends, 2)
+            if first.same_server(second, same_credentials=True)  # With other credentials, an API has other limits.
         ]
 
     @hookimpl
     def status(self) -> dict[str, Any]:
-        scheduler = self._queue.scheduler
+        scheduler = self._driver.scheduler
         return {
             "waiting": scheduler.waiting,
-            "waiting_bytes": scheduler.room.size,
-            "waiting_by_caller": {name: len(holding.tickets) for name, holding in scheduler.room.holdings.items()},
-            "in_use": {backend.name: station.used for backend, station in scheduler.stations.items()},
+            "waiting_bytes": scheduler.limits.size,
+            "waiting_by_caller": {name: len(backlog.waiters) for name, backlog in scheduler.limits.backlogs.items()},
+            "in_use": {backend.name: queue.slots.used for backend, queue in scheduler.queues.items()},
         }
 
 
-def _server(backend: Backend) -> object:
-    """With other credentials, a hosted API has other limits."""
-    return str(backend.address), backend.options["socket"], backend.query, frozenset(backend.headers.items())
-
-
-def _lowered(level: float, asked: bytes) -> float:
-    if asked.strip().lower() == b"background":
+def _lowered(priority: float, asked: str) -> float:
+    if asked.strip().lower() == "background":
         return BACKGROUND
-    if not re.fullmatch(rb"\s*[-+]?\d{1,9}\s*", asked):
-        message = f"{PRIORITY_HEADER.decode()} must be a whole number, or `background`."
+    if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", asked, re.ASCII):
+        message = f"{PRIORITY_HEADER} must be a whole number, or `background`."
         raise GatewayError(400, message, code="invalid_request")
-    return max(min(level, int(asked)), level - _FURTHEST_DOWN)
+    return max(min(priority, int(asked)), priority - _FURTHEST_DOWN)

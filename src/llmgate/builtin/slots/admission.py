@@ -1,4 +1,4 @@
-"""The scheduler on an event loop: waiting, timers, and the store that has the last word."""
+"""The scheduler on an event loop: waiting, timers, and the store that grants each binding."""
 
 from __future__ import annotations
 
@@ -9,24 +9,37 @@ from time import monotonic
 from types import TracebackType
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from llmgate import Backend, Call, Candidates, GatewayError, Lease, SlotStore
+from llmgate import Backend, Call, Candidates, GatewayError, Lease, Limits, SlotStore
 from llmgate.builtin.slots.scheduler import Scheduler
-from llmgate.builtin.slots.ticket import Policy, Ticket
+from llmgate.builtin.slots.waiter import Policy, Waiter
 
-ASK_AGAIN_SECONDS = 1.0  # In case a store's word that a slot is free gets lost.
+ASK_AGAIN_SECONDS = 1.0  # In case a store's notice of a free slot gets lost.
 
 
-class Queue:
-    """Outlives a reload, so that no slot is counted twice."""
+class Driver:
+    """Runs the scheduler's timers. It outlives a reload, so that no slot is counted twice."""
 
     def __init__(self) -> None:
-        self.scheduler = Scheduler(Policy(), monotonic, self._set_alarm)
+        self.scheduler = Scheduler(Policy(), monotonic, self._set_timer)
         self.wakes: Counter[str] = Counter()
+        self.policies: list[Policy] = []
+        """Of each `slots` plugin that is running. Around a reload there are two, and the newest counts."""
+        self.limits: Limits | None = None
         self._store: SlotStore | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
         self._asking_again: dict[Backend, asyncio.TimerHandle] = {}
+
+    def use_limits(self, limits: Limits) -> None:
+        self.limits = limits
+        self.scheduler.policy = replace(
+            self.policies[-1] if self.policies else self.scheduler.policy,
+            queue_calls=limits.queue_calls,
+            queue_bytes=limits.queue_bytes,
+            wait_seconds=limits.wait_seconds,
+        )
 
     def use(self, store: SlotStore) -> SlotStore:
         if store is not self._store:
@@ -44,7 +57,7 @@ class Queue:
         if backend not in self._asking_again:
             self._asking_again[backend] = asyncio.get_running_loop().call_later(ASK_AGAIN_SECONDS, self.freed, backend)
 
-    def rest(self) -> None:
+    def cancel_timers(self) -> None:
         """Leaves no timer on a loop that may be about to close."""
         if not self.scheduler.waiting:
             for backend in list(self._asking_again):
@@ -53,14 +66,14 @@ class Queue:
                 self._timer.cancel()
             self._due = math.inf
 
-    def _set_alarm(self, when: float) -> None:
+    def _set_timer(self, when: float) -> None:
         if when < self._due:
             if self._timer is not None:
                 self._timer.cancel()
             self._due = when
-            self._timer = asyncio.get_running_loop().call_later(max(when - monotonic(), 0), self._ring)
+            self._timer = asyncio.get_running_loop().call_later(max(when - monotonic(), 0), self._tick)
 
-    def _ring(self) -> None:
+    def _tick(self) -> None:
         self._timer, self._due = None, math.inf
         self.scheduler.tick()
 
@@ -68,48 +81,48 @@ class Queue:
 class Admission(Struct, eq=False):
     """Holds one dispatch's slots, from the binding until its context ends."""
 
-    _queue: Queue
+    _driver: Driver
     _call: Call
     _backends: Candidates
-    _ticket: Ticket
+    _waiter: Waiter
     _store: SlotStore
     _misrouted: bool
     _lease: Lease | None = None
 
     async def __aenter__(self) -> Lease:
-        ticket, queue, waited = self._ticket, self._queue, False
+        waiter, driver, waited = self._waiter, self._driver, False
         if self._misrouted:
             await self._backends.refresh()
-            ticket.backends = self._backends.ranked
-        queue.scheduler.submit(ticket)
+            waiter.backends = list(self._backends)
+        driver.scheduler.submit(waiter)
         try:
             while True:
-                if ticket.station is None:
+                if waiter.queue is None:
                     waited = True
                     await self._wait()
-                assert ticket.station is not None
-                backend = ticket.station.backend
-                wakes = queue.wakes.get(backend.name)
-                self._lease = lease = Lease(backend, ticket.slots, self._reason(backend, waited))
-                granted = await self._store.acquire(lease, ticket.resident, backend.capacity(ticket.model))
-                if granted == ticket.slots or (granted and ticket.claim.divisible):
+                assert waiter.queue is not None
+                backend = waiter.queue.backend
+                wakes = driver.wakes.get(backend.name)
+                self._lease = lease = Lease(backend, waiter.slots, self._reason(backend, waited))
+                granted = await self._store.acquire(lease, waiter.counted_as, backend.slots_for(waiter.model))
+                if granted == waiter.slots or (granted and waiter.claim.divisible):
                     break
                 self._lease = None
                 if granted:
                     self._store.release(lease)
-                # A slot that was freed while we asked has already sent its only word.
-                queue.scheduler.refuse(ticket, until_woken=wakes == queue.wakes.get(backend.name))
-                queue.ask_again_later(backend)
-            if granted < ticket.slots:
+                # A slot that was freed while we asked will not be reported again.
+                driver.scheduler.refuse(waiter, until_woken=wakes == driver.wakes.get(backend.name))
+                driver.ask_again_later(backend)
+            if granted < waiter.slots:
                 lease.slots = granted
-                queue.scheduler.shrink(ticket, granted)
-            if ticket.resident is not None:
-                self._call.gateway.pool.learn(backend, loaded=ticket.station.residency.loaded)
+                driver.scheduler.shrink(waiter, granted)
+            if waiter.counted_as is not None:
+                self._call.gateway.pool.learn(backend, loaded=waiter.queue.models.loaded)
         except BaseException:
             self._release(failed=True)
             raise
         if waited:
-            lease.waited = monotonic() - ticket.arrived
+            lease.waited = monotonic() - waiter.arrived
         return lease
 
     async def __aexit__(
@@ -122,45 +135,45 @@ class Admission(Struct, eq=False):
             if self._lease is not None:
                 self._store.release(self._lease)
         finally:
-            self._queue.scheduler.release(self._ticket, failed=failed)
+            self._driver.scheduler.release(self._waiter, failed=failed)
 
     async def _wait(self) -> None:
-        ticket, scheduler, news = self._ticket, self._queue.scheduler, asyncio.Event()
+        waiter, scheduler, changed = self._waiter, self._driver.scheduler, asyncio.Event()
         stale = False
 
         def pool_changed() -> None:
             nonlocal stale
             stale = True
-            scheduler.suspend(ticket)
-            news.set()
+            scheduler.suspend(waiter)
+            changed.set()
 
-        ticket.notify = news.set
+        waiter.notify = changed.set
         unwatch = self._backends.watch(pool_changed)
         try:
-            if not all(backend.live for backend in ticket.backends):
+            if not all(backend.live for backend in waiter.backends):
                 pool_changed()
-            if ticket.waiting:
+            if waiter.waiting:
                 self._call.client.queued()
-            while ticket.waiting:
+            while waiter.waiting:
                 if stale:
                     stale = False
                     await self._backends.refresh()
                     if not stale:
-                        scheduler.reroute(ticket, self._backends.ranked)
+                        scheduler.reroute(waiter, list(self._backends))
                 else:
-                    await news.wait()
-                    news.clear()
+                    await changed.wait()
+                    changed.clear()
         finally:
             unwatch()
-            ticket.notify = None
-        if ticket.error is not None:
+            waiter.notify = None
+        if waiter.error is not None:
             try:
-                raise ticket.error
+                raise waiter.error
             finally:
-                ticket.error = None  # Heaps may keep the ticket a while, and must not keep the call with it.
+                waiter.error = None  # Heaps may keep the waiter a while, and must not keep the call with it.
 
     def _reason(self, backend: Backend, waited: bool) -> str:
-        claim, ranked = self._ticket.claim, self._backends.ranked
+        claim, ranked = self._waiter.claim, list(self._backends)
         if backend.overflow_after is not None and any(other.overflow_after is None for other in ranked):
             return f"overflow after {backend.overflow_after:g} s"
         best = ranked[0]

@@ -1,258 +1,259 @@
-"""The scheduler's rules: plain and synchronous, with the clock and the alarm passed in."""
+"""The scheduler's rules: plain and synchronous, with the clock and the timer passed in."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Container, Sequence
 
-from llmgate import Backend, GatewayError, Group, NoBackendError, State
-from llmgate.builtin.slots.offers import names, offers
-from llmgate.builtin.slots.shares import Room, Turns
-from llmgate.builtin.slots.station import Station
-from llmgate.builtin.slots.ticket import BACKGROUND, Policy, Ticket, TicketHeap
+from llmgate import Backend, GatewayError, Group, NoBackendError, Retry, State, without_overflow
+from llmgate.builtin.slots.backend_queue import BackendQueue
+from llmgate.builtin.slots.eligibility import eligible_backends
+from llmgate.builtin.slots.fairness import FairOrder, QueueLimits
+from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter, WaiterHeap
 
 
-class _Stations(dict[Backend, Station]):
-    def __missing__(self, backend: Backend) -> Station:
-        self[backend] = station = Station(backend)
-        return station
+class _Queues(dict[Backend, BackendQueue]):
+    def __missing__(self, backend: Backend) -> BackendQueue:
+        self[backend] = queue = BackendQueue(backend)
+        return queue
 
 
 class Scheduler:
-    """Binds tickets to backends as late as it can. `alarm(when)` asks for a `tick` no later than then."""
+    """Binds waiters to backends as late as it can. `set_timer(when)` asks for a `tick` no later than then."""
 
-    def __init__(self, policy: Policy, clock: Callable[[], float], alarm: Callable[[float], None]) -> None:
+    def __init__(self, policy: Policy, clock: Callable[[], float], set_timer: Callable[[float], None]) -> None:
         self.policy = policy
-        self.stations = _Stations()
-        self.room = Room()
+        self.queues = _Queues()
+        self.limits = QueueLimits()
         self.waiting = 0
         self._clock = clock
-        self._alarm = alarm
-        self._turns = Turns()
-        self._timers = TicketHeap()
-        self._siblings: dict[Group, dict[Ticket, None]] = {}
-        self._unsettled: dict[Station, None] = {}
-        self._reserving: dict[Station, None] = {}
-        """Where tickets that leave slots free may be waiting. Room on any backend can let one start."""
-        self._top_level = 0.0
-        self._tickets = 0
+        self._set_timer = set_timer
+        self._order = FairOrder()
+        self._timers = WaiterHeap()
+        self._siblings: dict[Group, dict[Waiter, None]] = {}
+        self._to_assign: dict[BackendQueue, None] = {}
+        self._reserving: dict[BackendQueue, None] = {}
+        """Where waiters that leave slots free may be waiting. QueueLimits on any backend can let one start."""
+        self._top_priority = 0.0
+        self._waiters = 0
 
-    def submit(self, ticket: Ticket) -> None:
-        ticket.arrived = ticket.promoted = now = self._clock()
-        if ticket.level > self._top_level:
-            self._top_level = ticket.level
+    def submit(self, waiter: Waiter) -> None:
+        waiter.arrived = waiter.promoted = now = self._clock()
+        if waiter.priority > self._top_priority:
+            self._top_priority = waiter.priority
         try:
-            station = self._free_for(ticket)
+            queue = self._free_for(waiter)
         except NoBackendError as error:
-            ticket.error = error
+            waiter.error = error
             return
-        if station is not None:
-            self._bind(ticket, station, now)
+        if queue is not None:
+            self._bind(waiter, queue, now)
         else:
-            self._enqueue(ticket, now)
-        if self._unsettled:
-            self._settle(now)
-        while ticket.waiting and (excess := self.room.excess(ticket, self.policy)):
+            self._enqueue(waiter, now)
+        if self._to_assign:
+            self._assign(now)
+        while waiter.waiting and (excess := self.limits.excess(waiter, self.policy)):
             self._fail(*excess)
-            self._settle(now)
+            self._assign(now)
 
-    def release(self, ticket: Ticket, *, failed: bool = False) -> None:
-        """Ends a ticket, whether it is waiting, bound or done. A failed try does not count against its group."""
+    def release(self, waiter: Waiter, *, failed: bool = False) -> None:
+        """Ends a waiter, whether it is waiting, bound or done. A failed try does not count against its group."""
         now = self._clock()
-        if ticket.waiting:
-            self._dequeue(ticket)
-        elif ticket.station is not None:
-            self._unbind(ticket, now, undo=failed)
-        if self._unsettled:
-            self._settle(now)
+        if waiter.waiting:
+            self._dequeue(waiter)
+        elif waiter.queue is not None:
+            self._unbind(waiter, now, undo=failed)
+        if self._to_assign:
+            self._assign(now)
 
-    def shrink(self, ticket: Ticket, slots: int) -> None:
+    def shrink(self, waiter: Waiter, slots: int) -> None:
         """The store granted fewer slots than were proposed."""
-        assert ticket.station is not None
-        ticket.station.give_back(ticket, ticket.slots - slots, self._clock())
-        self.wake(ticket.station.backend)
+        assert waiter.queue is not None
+        waiter.queue.slots.shrink(waiter, slots)
+        self.wake(waiter.queue.backend)
 
-    def refuse(self, ticket: Ticket, *, until_woken: bool = True) -> None:
-        """The store refused a binding. The ticket gets its place back."""
-        assert ticket.station is not None
+    def refuse(self, waiter: Waiter, *, until_woken: bool = True) -> None:
+        """The store refused a binding. The waiter gets its place back."""
+        assert waiter.queue is not None
         now = self._clock()
         if until_woken:
-            ticket.station.refused.add(ticket.resident)
-        self._unbind(ticket, now, undo=True)
-        self._enqueue(ticket, now)
-        self._settle(now)
+            waiter.queue.slots.refused.add(waiter.counted_as)
+        self._unbind(waiter, now, undo=True)
+        self._enqueue(waiter, now)
+        self._assign(now)
 
     def wake(self, backend: Backend) -> None:
         """A backend may have room that it did not have."""
-        self.stations[backend].refused.clear()
-        self._unsettled[self.stations[backend]] = None
-        self._settle(self._clock())
+        self.queues[backend].slots.refused.clear()
+        self._to_assign[self.queues[backend]] = None
+        self._assign(self._clock())
 
-    def suspend(self, ticket: Ticket) -> None:
+    def suspend(self, waiter: Waiter) -> None:
         """Its list of backends is stale. It keeps its turn, and is bound to nothing until `reroute`."""
-        if ticket.waiting:
-            self._withdraw(ticket)
-            ticket.backends = ()
+        if waiter.waiting:
+            self._withdraw(waiter)
+            waiter.backends = ()
 
-    def reroute(self, ticket: Ticket, backends: Sequence[Backend]) -> None:
-        """Binds on the next tick, so that tickets that were suspended together compete in their proper order."""
-        ticket.backends = backends
-        if ticket.waiting:
-            self._place(ticket, now := self._clock())
-            self._alarm(now)
+    def reroute(self, waiter: Waiter, backends: Sequence[Backend]) -> None:
+        """Binds on the next tick, so that waiters that were suspended together compete in their proper order."""
+        waiter.backends = backends
+        if waiter.waiting:
+            self._place(waiter, now := self._clock())
+            self._set_timer(now)
 
     def tick(self) -> None:
         now, policy = self._clock(), self.policy
-        while (ticket := self._timers.first()) and self._timers.first_key() <= now:
-            if now >= self._deadline(ticket):
+        while (waiter := self._timers.first()) and self._timers.first_key() <= now:
+            if now >= self._deadline(waiter):
                 message = f"No slot came free within {policy.wait_seconds:g} s (limits.wait_seconds)."
-                self._fail(ticket, NoBackendError(message, code="queue_timeout", retry_after=5))
+                retry = Retry.OTHER_MODEL | Retry.WAIT
+                self._fail(waiter, NoBackendError(message, code="queue_timeout", retry=retry, retry_after=5))
                 continue
-            if now >= ticket.promoted + policy.ageing:
-                self._promote(ticket, now)
-            self._place(ticket, now)
-        self._settle(now)
+            if now >= waiter.promoted + policy.ageing:
+                self._promote(waiter, now)
+            self._place(waiter, now)
+        self._assign(now)
         if self._timers.first():
-            self._alarm(self._timers.first_key())
+            self._set_timer(self._timers.first_key())
 
     def forget_all_but(self, backends: Container[Backend]) -> None:
-        for backend in [b for b, station in self.stations.items() if b not in backends and not station.used]:
-            del self.stations[backend]
+        for backend in [b for b, queue in self.queues.items() if b not in backends and not queue.slots.used]:
+            del self.queues[backend]
 
-    def _free_for(self, ticket: Ticket) -> Station | None:
-        """Its best backend with room, if nobody is waiting there. With waiters, the station's own rule decides."""
-        best = ticket.backends[0]
-        if best.overflow_after is None and ticket.claim.group is None and (station := self.stations[best]).fits(ticket):
-            return station if not station.lanes and self._may_start(ticket) else None  # As for most calls.
-        for backend, delay in offers(ticket, self.policy):
-            if not delay and (station := self.stations[backend]).fits(ticket):
-                return station if not station.lanes and self._may_start(ticket) else None
+    def _free_for(self, waiter: Waiter) -> BackendQueue | None:
+        """Its best backend with room, if nobody is waiting there. With waiters, the queue's own rule decides."""
+        best = waiter.backends[0]
+        if best.overflow_after is None and waiter.claim.group is None and (queue := self.queues[best]).fits(waiter):
+            return queue if not queue.lists and self._may_start(waiter) else None  # As for most calls.
+        for backend, delay in eligible_backends(waiter, self.policy):
+            if not delay and (queue := self.queues[backend]).fits(waiter):
+                return queue if not queue.lists and self._may_start(waiter) else None
         return None
 
-    def _may_start(self, ticket: Ticket) -> bool:
-        return not ticket.claim.leave_free or self._spare_for(ticket) > 0
+    def _may_start(self, waiter: Waiter) -> bool:
+        return not waiter.claim.leave_free or self._spare_for(waiter) > 0
 
-    def _spare_for(self, ticket: Ticket) -> int:
-        own = [backend for backend in ticket.backends if backend.overflow_after is None] or ticket.backends
-        if all(backend.state is State.COLD and not self.stations[backend].used for backend in own):
+    def _spare_for(self, waiter: Waiter) -> int:
+        own = without_overflow(waiter.backends)
+        if all(backend.state is State.COLD and not self.queues[backend].slots.used for backend in own):
             return 1  # Until a call has started a server, nobody knows how many slots it has.
-        return sum(max(self.stations[backend].room(ticket.model), 0) for backend in own) - ticket.claim.leave_free
+        return sum(max(self.queues[backend].slots.free(waiter.model), 0) for backend in own) - waiter.claim.leave_free
 
-    def _settle(self, now: float) -> None:
-        while self._unsettled:
-            station = next(iter(self._unsettled))
-            del self._unsettled[station]
-            while station.lanes and (ticket := station.choose(now, self.policy, self._may_start)):
-                self._dequeue(ticket)
-                self._bind(ticket, station, now)
+    def _assign(self, now: float) -> None:
+        while self._to_assign:
+            queue = next(iter(self._to_assign))
+            del self._to_assign[queue]
+            while queue.lists and (waiter := queue.choose(now, self.policy, self._may_start)):
+                self._dequeue(waiter)
+                self._bind(waiter, queue, now)
 
-    def _bind(self, ticket: Ticket, station: Station, now: float) -> None:
-        claim = ticket.claim
-        most = min(claim.slots, self._spare_for(ticket)) if claim.leave_free and claim.divisible else claim.slots
-        station.take(ticket, most, now)
-        if ticket.claim.group is not None:
-            self._regroup(ticket.claim.group, station, 1, now)
-        if ticket.notify is not None:
-            ticket.notify()
+    def _bind(self, waiter: Waiter, queue: BackendQueue, now: float) -> None:
+        claim = waiter.claim
+        most = min(claim.slots, self._spare_for(waiter)) if claim.leave_free and claim.divisible else claim.slots
+        queue.take(waiter, most, now)
+        if waiter.claim.group is not None:
+            waiter.claim.group.take(queue.backend)
+            self._place_siblings(waiter.claim.group, now)
+        if waiter.notify is not None:
+            waiter.notify()
 
-    def _unbind(self, ticket: Ticket, now: float, *, undo: bool) -> None:
-        station, ticket.station = ticket.station, None
-        assert station is not None
-        station.give_back(ticket, ticket.slots, now)
-        if station.refused and not undo:
-            station.refused.clear()
-        if station.lanes:
-            self._unsettled[station] = None
+    def _unbind(self, waiter: Waiter, now: float, *, undo: bool) -> None:
+        queue = waiter.queue
+        assert queue is not None
+        queue.release(waiter, now)
+        if queue.slots.refused and not undo:
+            queue.slots.refused.clear()
+        if queue.lists:
+            self._to_assign[queue] = None
         if self._reserving:
-            self._reserving = {other: None for other in self._reserving if other.lanes}
-            self._unsettled |= self._reserving
-        if undo and ticket.claim.group is not None:
-            self._regroup(ticket.claim.group, station, -1, now)
+            self._reserving = {other: None for other in self._reserving if other.lists}
+            self._to_assign |= self._reserving
+        if undo and waiter.claim.group is not None:
+            waiter.claim.group.undo(queue.backend)
+            self._place_siblings(waiter.claim.group, now)
 
-    def _regroup(self, group: Group, station: Station, change: int, now: float) -> None:
-        for name in names(station.backend):
-            group.taken[name] += change
+    def _place_siblings(self, group: Group, now: float) -> None:
         for sibling in list(self._siblings.get(group, ())):
             self._place(sibling, now)
 
-    def _enqueue(self, ticket: Ticket, now: float) -> None:
-        ticket.waiting = True
+    def _enqueue(self, waiter: Waiter, now: float) -> None:
+        waiter.waiting = True
         self.waiting += 1
-        self._tickets += 1
-        ticket.number = ticket.number or self._tickets
-        self._turns.join(ticket, self._front(ticket))
-        self.room.enter(ticket)
-        if ticket.claim.group is not None:
-            self._siblings.setdefault(ticket.claim.group, {})[ticket] = None
-        self._place(ticket, now)
+        self._waiters += 1
+        waiter.number = waiter.number or self._waiters
+        self._order.join(waiter, self._front(waiter))
+        self.limits.enter(waiter)
+        if waiter.claim.group is not None:
+            self._siblings.setdefault(waiter.claim.group, {})[waiter] = None
+        self._place(waiter, now)
 
-    def _dequeue(self, ticket: Ticket) -> None:
-        self._withdraw(ticket)
-        ticket.waiting = False
+    def _dequeue(self, waiter: Waiter) -> None:
+        self._withdraw(waiter)
+        waiter.waiting = False
         self.waiting -= 1
-        self._turns.leave(ticket)
-        self.room.leave(ticket)
-        if (group := ticket.claim.group) is not None:
-            del self._siblings[group][ticket]
+        self._order.leave(waiter)
+        self.limits.leave(waiter)
+        if (group := waiter.claim.group) is not None:
+            del self._siblings[group][waiter]
             if not self._siblings[group]:
                 del self._siblings[group]
 
-    def _withdraw(self, ticket: Ticket) -> None:
-        ticket.version += 1
-        if ticket.passed_over is not None:  # Backends may have been draining for it.
-            self._unsettled.update(dict.fromkeys(self.stations[backend] for backend in ticket.backends))
+    def _withdraw(self, waiter: Waiter) -> None:
+        waiter.version += 1
+        if waiter.passed_over is not None:  # Backends may have been draining for it.
+            self._to_assign.update(dict.fromkeys(self.queues[backend] for backend in waiter.backends))
 
-    def _fail(self, ticket: Ticket, error: GatewayError) -> None:
-        self._dequeue(ticket)
-        ticket.error = error
-        if ticket.notify is not None:
-            ticket.notify()
+    def _fail(self, waiter: Waiter, error: GatewayError) -> None:
+        self._dequeue(waiter)
+        waiter.error = error
+        if waiter.notify is not None:
+            waiter.notify()
 
-    def _place(self, ticket: Ticket, now: float) -> None:
-        """Puts a ticket in the lanes that it would take now, and sets a timer for when that next changes."""
-        if not ticket.backends:
+    def _place(self, waiter: Waiter, now: float) -> None:
+        """Puts a waiter in the lists that it would take now, and sets a timer for when that next changes."""
+        if not waiter.backends:
             return
-        self._withdraw(ticket)
+        self._withdraw(waiter)
         try:
-            offered = list(offers(ticket, self.policy))
+            eligible = list(eligible_backends(waiter, self.policy))
         except NoBackendError as error:
-            return self._fail(ticket, error)
+            return self._fail(waiter, error)
         due = min(
-            self._deadline(ticket), math.inf if ticket.level == BACKGROUND else ticket.promoted + self.policy.ageing
+            self._deadline(waiter), math.inf if waiter.priority == BACKGROUND else waiter.promoted + self.policy.ageing
         )
-        savings = ticket.claim.savings
-        ticket.least_saving = least = (
-            min(savings.get(backend.name, 0) for backend, _ in offered) if len(offered) > 1 else 0
+        savings = waiter.claim.savings
+        waiter.least_saving = least = (
+            min(savings.get(backend.name, 0) for backend, _ in eligible) if len(eligible) > 1 else 0
         )
-        for backend, delay in offered:
-            if ticket.arrived + delay > now:
-                due = min(due, ticket.arrived + delay)
+        for backend, delay in eligible:
+            if waiter.arrived + delay > now:
+                due = min(due, waiter.arrived + delay)
             else:
-                station = self.stations[backend]
-                station.offer(ticket, warm=not delay and savings.get(backend.name, 0) > least)
-                if ticket.claim.leave_free:
-                    self._reserving[station] = None
-                if station.room(ticket.model) > 0:
-                    self._unsettled[station] = None
+                queue = self.queues[backend]
+                queue.add(waiter, warm=not delay and savings.get(backend.name, 0) > least)
+                if waiter.claim.leave_free:
+                    self._reserving[queue] = None
+                if queue.slots.free(waiter.model) > 0:
+                    self._to_assign[queue] = None
         if due < math.inf:
-            self._timers.push(due, ticket)
-            self._alarm(due)
+            self._timers.push(due, waiter)
+            self._set_timer(due)
 
-    def _front(self, ticket: Ticket) -> float:
-        """The turn now being served where this ticket will wait."""
-        fronts = [t for b in ticket.backends for t, _ in self.stations[b].fronts() if t.level == ticket.level]
-        alike = [other for other in fronts if other.model == ticket.model]
+    def _front(self, waiter: Waiter) -> float:
+        """The turn now being served where this waiter will wait."""
+        fronts = [w for b in waiter.backends for w, _ in self.queues[b].fronts() if w.priority == waiter.priority]
+        alike = [other for other in fronts if other.model == waiter.model]
         return min((other.turn or 0.0 for other in alike or fronts), default=0.0)
 
-    def _promote(self, ticket: Ticket, now: float) -> None:
-        ticket.promoted = now
-        if BACKGROUND < ticket.level < self._top_level:
-            self._withdraw(ticket)
-            self._turns.leave(ticket)
-            ticket.level, ticket.turn = ticket.level + 1, None
-            self._turns.join(ticket, self._front(ticket))
+    def _promote(self, waiter: Waiter, now: float) -> None:
+        waiter.promoted = now
+        if BACKGROUND < waiter.priority < self._top_priority:
+            self._withdraw(waiter)
+            self._order.leave(waiter)
+            waiter.priority, waiter.turn = waiter.priority + 1, None
+            self._order.join(waiter, self._front(waiter))
 
-    def _deadline(self, ticket: Ticket) -> float:
-        claim = ticket.claim
-        started = claim.started or (claim.group is not None and any(claim.group.taken.values()))
-        return math.inf if started or ticket.level == BACKGROUND else ticket.arrived + self.policy.wait_seconds
+    def _deadline(self, waiter: Waiter) -> float:
+        claim = waiter.claim
+        started = claim.started or (claim.group is not None and claim.group.started)
+        return math.inf if started or waiter.priority == BACKGROUND else waiter.arrived + self.policy.wait_seconds

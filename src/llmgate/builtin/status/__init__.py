@@ -7,7 +7,7 @@ import hashlib
 import os
 import time
 from base64 import b64encode
-from collections import deque
+from collections import Counter, deque
 from importlib.resources import files
 from typing import Any
 
@@ -49,7 +49,7 @@ class Status:
             "worker": os.getpid(),
             "now": time.time(),
             "backends": [backend.describe() for backend in gateway.pool],
-            "queue": reports.get("slots", {}).get("waiting_by_caller", {}),
+            "queue": Counter(call.caller.name for call in gateway.waiting),
             "history": self._history.periods(),
             "calls": [_call(record) for record in reversed(self._recent)],
             "chain": gateway.chain,

@@ -11,7 +11,6 @@ from llmgate import Record
 PERIOD_SECONDS = 10
 PERIODS = 90
 _SAMPLES = 500
-_BATCH = 64
 
 
 class _Period:
@@ -26,19 +25,8 @@ class _Period:
 class History:
     def __init__(self) -> None:
         self._periods = deque([_Period(0)], maxlen=PERIODS)
-        self._uncounted: list[Record] = []
 
     def add(self, record: Record) -> None:
-        self._uncounted.append(record)
-        if len(self._uncounted) >= _BATCH:  # Many in a row cost far less than one at a time.
-            self._catch_up()
-
-    def _catch_up(self) -> None:
-        uncounted, self._uncounted = self._uncounted, []
-        for record in uncounted:
-            self._count(record)
-
-    def _count(self, record: Record) -> None:
         period, ended = self._periods[-1], record.started + record.duration
         if ended >= period.start + PERIOD_SECONDS:
             self._periods.append(period := _Period(ended - ended % PERIOD_SECONDS))
@@ -54,7 +42,6 @@ class History:
 
     def periods(self) -> list[dict[str, Any]]:
         """Those that had calls, oldest first."""
-        self._catch_up()
         oldest = time.time() - PERIODS * PERIOD_SECONDS
         return [_shown(period) for period in self._periods if period.start > oldest]
 

@@ -22,8 +22,8 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate.builtin.vote.meaning import frozen, meaning
-from llmgate.builtin.vote.poll import Ballot, Poll
+from llmgate.builtin.vote.ballots import Ballot, Poll
+from llmgate.builtin.vote.compare import frozen, meaning
 from llmgate.protocol import OPENAI, completion_events, usage_object
 
 HEADER = "x-llmgate-redundancy"
@@ -66,7 +66,7 @@ class Vote:
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
         size = call.notes.get("ballots", 1)
-        if size == 1 and call.route is not _REQUEST_CHAT:
+        if size == 1 and call.requested_route is not _REQUEST_CHAT:
             return call_next(call)
         return self._vote(call, call_next, size)
 
@@ -78,12 +78,12 @@ class Vote:
             if asked is not None:
                 raise _invalid(f"A vote is served for chat completions and completions, not for {call.path}.")
             return 1
-        if call.route is _REQUEST_CHAT and call.stream:
+        if call.requested_route is _REQUEST_CHAT and call.stream:
             raise _invalid("/v1/request does not stream. For a stream, send `redundancy` to /v1/chat/completions.")
         if asked is None:
             names = (call.requested_model, *call.gateway.pool.names(call.model)) if self._models else ()
             defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
-            asked = next(defaults, _REQUEST_SIZE if call.route is _REQUEST_CHAT else 1)
+            asked = next(defaults, _REQUEST_SIZE if call.requested_route is _REQUEST_CHAT else 1)
         if type(asked) is not int or asked < 1:
             raise _invalid("`redundancy` must be a positive integer.")
         if asked * call.choices > (limit := call.gateway.limits.choices):
@@ -92,7 +92,7 @@ class Vote:
 
     @asynccontextmanager
     async def _vote(self, call: Call, call_next: CallNext, size: int) -> AsyncIterator[Reply]:
-        poll, show_all = Poll(size, self._compare), call.route is _REQUEST_CHAT
+        poll, show_all = Poll(size, self._compare), call.requested_route is _REQUEST_CHAT
         tally = poll.tally
 
         def enough() -> bool:

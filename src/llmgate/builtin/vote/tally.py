@@ -9,19 +9,19 @@ class Tally:
     def __init__(self, asked: int) -> None:
         self.asked = asked
         self.pending = asked
-        self._camps: dict[Hashable, list[int]] = {}
+        self._groups: dict[Hashable, list[int]] = {}
 
     def cast(self, ballot: int, answer: Hashable) -> None:
         self.pending -= 1
-        self._camps.setdefault(answer, []).append(ballot)
+        self._groups.setdefault(answer, []).append(ballot)
 
     def abstain(self) -> None:
         self.pending -= 1
 
     @property
     def winners(self) -> list[int]:
-        """The largest camp's ballots, in the order that they came. A tie goes to the camp that was first."""
-        return max(self._camps.values(), key=len, default=[])
+        """The largest group's ballots, in the order that they came. A tie goes to the group that was first."""
+        return max(self._groups.values(), key=len, default=[])
 
     @property
     def has_majority(self) -> bool:
@@ -35,9 +35,9 @@ class Tally:
         if majority:
             return self.has_majority or 2 * (len(winners) + self.pending) <= self.asked
         earlier = True
-        for camp in (*self._camps.values(), []):
-            if camp is winners:
+        for group in (*self._groups.values(), []):
+            if group is winners:
                 earlier = False
-            elif len(camp) + self.pending + earlier > len(winners):
+            elif len(group) + self.pending + earlier > len(winners):
                 return False
         return True

@@ -1,0 +1,243 @@
+from __future__ import annotations
+
+from base64 import b64encode
+from collections.abc import Iterable, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlencode
+
+from msgspec import Meta
+
+from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED
+from llmgate.config.settings import Count, Seconds, Settings
+from llmgate.config.validation import check_options, checked, parameters
+from llmgate.errors import ConfigError, suggest
+from llmgate.headers import Headers, header_value
+from llmgate.routes import MODEL_ROUTES, ModelRoute
+from llmgate.upstream.address import Address
+from llmgate.upstream.client import Target
+
+Weight = Annotated[float, Meta(gt=0)]
+
+
+class State(StrEnum):
+    COLD = "cold"
+    """Not running, but a plugin will start it: listed and routable."""
+    LOADING = "loading"
+    READY = "ready"
+    BACKED_OFF = "backed off"
+    DOWN = "down"
+    DRAINING = "draining"
+
+
+_LIVE = (State.READY, State.COLD, State.BACKED_OFF)
+_ROUTE_NAMES = {route.name for route in MODEL_ROUTES}
+_STATUS = ("state", "note", "in_flight", "evictions", "probed")
+LEARNABLE = ("kind", "models", "aliases", "slots", "model_slots", "context", "on_demand", "max_models", "loaded")
+
+
+class Backend:
+    """A model server: what the operator said of it, what was learned, and how it is doing.
+
+    Read its attributes freely, and change them through `gateway.pool`. docs/configuration.md explains the options.
+    """
+
+    @checked
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        name: str = "",
+        models: Sequence[str] | Mapping[str, str] | None = None,
+        slots: Count | None = None,
+        tags: Mapping[str, str] | None = None,
+        kind: str | None = None,
+        routes: Sequence[str] | None = None,
+        context: Count | None = None,
+        max_models: Count | None = None,
+        weight: Weight = 1,
+        overflow_after: Annotated[float, Meta(ge=0)] | None = None,
+        owner: str | Mapping[str, str] | None = None,
+        members: Mapping[str, Weight] | None = None,
+        api_key: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        query: Mapping[str, str] | None = None,
+        connect_timeout: Seconds | None = None,
+        first_byte_timeout: Seconds | None = None,
+        silence_timeout: Seconds | None = None,
+        ca_file: Path | None = None,
+        socket: Path | None = None,
+        proxy: str | None = None,
+        transport: Any = "direct",
+        app: Any = None,
+    ) -> None:
+        if url is None and app is None and socket is None and isinstance(transport, str):
+            raise ConfigError("missing key 'url'.")
+        self.address = Address.parse(url if url is not None else "http://localhost")
+        self.name = name
+        self._keyed_by_name = bool(name) or not url
+        self.tags = dict(tags or {})
+        self.routes = routes
+        for route in set(routes or ()) - _ROUTE_NAMES:
+            if hint := suggest(route, _ROUTE_NAMES, cutoff=0.7):  # Any other name may be a plugin's.
+                raise ConfigError(f"routes has no {route!r}.{hint}")
+        if kind and not any(known in kind for known in BUILT_IN) and (hint := suggest(kind, BUILT_IN, cutoff=0.7)):
+            raise ConfigError(f"there is no kind {kind!r}.{hint}")  # The pool checks other names, which may be added.
+        self.weight = weight
+        self.overflow_after = overflow_after
+        self.owner = owner
+        self.members = dict(members or {})
+
+        given = {"kind": kind, "models": models, "slots": slots, "context": context, "max_models": max_models}
+        self.stated = {option: value for option, value in given.items() if value is not None}
+        """What the operator said, which nothing that is learned may replace."""
+        self.kind = kind
+        self.server_kind = BUILT_IN.get(kind or "", UNRECOGNISED)
+        self.models = dict(models) if isinstance(models, Mapping) else {model: model for model in models or ()}
+        """Our name for each model, and the server's."""
+        self.models_known = models is not None
+        self.aliases: dict[str, str] = {}
+        """Other names that the server accepts, and the name that it lists for each."""
+        self.slots = slots
+        """None is no limit. On a server that loads models on demand, it counts for each model."""
+        self.model_slots: dict[str, int] = {}
+        self.context = context
+        self.on_demand = self.server_kind.on_demand or max_models is not None
+        self.max_models = max_models
+        self.loaded: frozenset[str] = frozenset()
+
+        self.state = State.READY
+        self.note = ""
+        """What went wrong last, for the operator."""
+        self.in_flight = 0
+        """The slots that this gateway's calls hold."""
+        self.evictions = 0
+        self.revision = 0
+        """Rises each time that it is given other options."""
+        self.probed = False
+        """Whether a plugin will readmit it when it is down. If none will, the pool tries it again by itself."""
+
+        queries = dict(self.address.query) | dict(query or {})
+        hidden = [api_key or "", *(self.address.login or ()), *(headers or {}).values(), *queries.values()]
+        timeouts = {"connect": connect_timeout, "first_byte": first_byte_timeout, "silence": silence_timeout}
+        self.target = Target(
+            address=self.address,
+            headers=_credentials(api_key, self.address.login) | Headers.of(headers or {}).raw,
+            query=urlencode(queries),
+            secrets=sorted({w for text in hidden for w in text.split() if len(w) >= 8}, key=lambda w: (-len(w), w)),
+            timeouts={name: seconds for name, seconds in timeouts.items() if seconds is not None},
+            ca_file=ca_file,
+            socket=socket,
+            proxy=proxy,
+            transport=transport,
+            app=app,
+        )
+
+    @property
+    def transport(self) -> Any:
+        """The `Transport` that it was given, or None if the gateway makes one."""
+        return self.target.transport if hasattr(self.target.transport, "send") else None
+
+    @property
+    def live(self) -> bool:
+        return self.state in _LIVE
+
+    @property
+    def key(self) -> str:
+        """What to remember it by. A default name will not do, since it goes by the backend's place in the file."""
+        return self.name if self._keyed_by_name else str(self.address)
+
+    @property
+    def shares(self) -> tuple[tuple[str, str | None, float], ...]:
+        """Who does its work, with the owner and the weight of each: its members, or itself."""
+        owner = self.owner
+        if not self.members and (owner is None or isinstance(owner, str)):
+            return ((self.name, owner, 1),)
+        parts = (self.members or {self.name: 1}).items()
+        return tuple((name, owner.get(name) if isinstance(owner, Mapping) else owner, share) for name, share in parts)
+
+    def serves(self, model: str) -> bool:
+        return model in self.models or (model in self.aliases and "models" not in self.stated)
+
+    def has_route(self, route: ModelRoute) -> bool:
+        if self.routes is not None and route.gated:
+            return route.name in self.routes
+        return self.server_kind.has_route(route)
+
+    def canonical_name(self, model: str) -> str:
+        """The one name under which the server loads and counts a model of ours."""
+        theirs = self.models.get(model, model)
+        return self.aliases.get(theirs, theirs)
+
+    def slots_for(self, model: str) -> int | None:
+        """How many slots a call for `model` competes for."""
+        if self.on_demand:
+            return self.slots or self.model_slots.get(self.canonical_name(model), 1)
+        return self.slots
+
+    def describe(self) -> dict[str, Any]:
+        """Plain data for an operator, with no key."""
+        shown = ("name", "state", "note", "kind", "slots", "on_demand", "in_flight", "context", "tags", "evictions")
+        where = "in process" if self.target.app else str(self.target.socket or self.address)
+        where = "not running" if self.state is State.COLD else where
+        lists = {"models": list(self.models), "loaded": sorted(self.loaded)}
+        return {name: getattr(self, name) for name in shown} | {"url": where} | lists
+
+    def same_server(self, other: Backend, *, same_credentials: bool = False) -> bool:
+        """With a transport object of its own, a backend may lead anywhere, whatever its URL."""
+        ours, theirs = self.target, other.target
+        if not (isinstance(ours.transport, str) and isinstance(theirs.transport, str)):
+            return self.name == other.name and ours.transport == theirs.transport
+        if same_credentials and (ours.headers, ours.query) != (theirs.headers, theirs.query):
+            return False
+        return (str(ours.address), ours.socket, ours.app) == (str(theirs.address), theirs.socket, theirs.app)
+
+    def same_options(self, other: Backend) -> bool:
+        options = ("name", "key", "target", "stated", "tags", "routes", "weight", "overflow_after", "owner", "members")
+        return all(getattr(self, name) == getattr(other, name) for name in options)
+
+    def adopt(self, other: Backend) -> None:
+        """Takes another's options. What was learned stays, unless either set of options states it."""
+        learned = {*LEARNABLE, "models_known"} - self.stated.keys() - other.stated.keys()
+        kept = {name: getattr(self, name) for name in (*_STATUS, *learned)}
+        vars(self).update(vars(other), **kept, revision=self.revision + 1)
+        self.models_known |= other.models_known
+        self.on_demand |= other.on_demand
+
+    def __repr__(self) -> str:
+        return f"<Backend {self.name} {self.state}>"
+
+
+def without_overflow(backends: Sequence[Backend]) -> list[Backend]:
+    """Those with no `overflow_after`, or all if every one has it."""
+    return [backend for backend in backends if backend.overflow_after is None] or list(backends)
+
+
+def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], directory: Path) -> list[Backend]:
+    if isinstance(entries, str | Mapping):
+        raise ConfigError("backends: expected a list.")
+    backends: dict[str, Backend] = {}
+    for index, entry in enumerate(entries):
+        where = f"backends[{index}]"
+        if isinstance(entry, Mapping) and (astray := entry.keys() & {"plugins", *parameters(Settings)}):
+            raise ConfigError(f"{where}: unknown key {min(astray)!r}. Move it above the file's first [[table]].")
+        if isinstance(entry, str | Mapping):
+            options = check_options(Backend, {"url": entry} if isinstance(entry, str) else entry, where, directory)
+            try:
+                entry = Backend(**options)
+            except (ConfigError, ValueError) as error:
+                raise ConfigError(f"{where}: {error}") from None
+        elif not isinstance(entry, Backend):
+            raise ConfigError(f"{where}: expected a URL or a table.")
+        entry.name = entry.name or f"backend-{index + 1}"
+        if entry.name in backends:
+            raise ConfigError(f"{where}.name: there are two backends named {entry.name!r}.")
+        backends[entry.name] = entry
+    return list(backends.values())
+
+
+def _credentials(api_key: str | None, login: tuple[str, str] | None) -> dict[bytes, bytes]:
+    if api_key and api_key.strip():
+        return {b"authorization": b"Bearer " + header_value(api_key)}
+    return {b"authorization": b"Basic " + b64encode(":".join(login).encode())} if login else {}

@@ -1,0 +1,22 @@
+"""One module for each kind of server. No other code tests which kind a backend is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+from llmgate.backends.kinds import llamacpp, ollama, openai, sglang, vllm
+from llmgate.backends.kinds.base import ServerKind
+from llmgate.upstream.failures import Wordings
+
+UNRECOGNISED = openai.OpenAI()
+BUILT_IN: dict[str, ServerKind] = {
+    kind.name: kind for kind in (llamacpp.LlamaCpp(), vllm.Vllm(), ollama.Ollama(), sglang.Sglang(), UNRECOGNISED)
+}
+
+
+def all_wordings(kinds: Iterable[ServerKind]) -> Wordings:
+    """Every kind's wordings apply to every backend, since a proxy passes on the words of the server behind it."""
+    rows = [(kind.overflow_wordings, kind.no_such_model_wordings, kind.no_such_object_wordings) for kind in kinds]
+    patterns = ("|".join(wording for own in column for wording in own) or "(?!)" for column in zip(*rows, strict=True))
+    return Wordings(*(re.compile(pattern, re.IGNORECASE) for pattern in patterns))

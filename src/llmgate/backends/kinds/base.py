@@ -1,0 +1,70 @@
+"""What the gateway knows about one kind of model server."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from llmgate.routes import MODEL_ROUTES, ModelRoute
+
+if TYPE_CHECKING:
+    from llmgate.backends.probe import Probe
+
+Json = dict[str, Any]
+COMMON_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
+TRANSCRIPTION_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
+IMAGE_PATHS = ("/v1/images/generations", "/v1/images/edits")
+
+
+class ServerKind:
+    """A subclass states how its server differs from these defaults. docs/python.md explains each member."""
+
+    name: ClassVar[str]
+
+    # Recognising it.
+    owned_by: ClassVar[Collection[str]] = ()
+    programs: ClassVar[Collection[str]] = ()
+
+    # Watching it.
+    ping_path: ClassVar[str] = "/v1/models"
+    hosted: ClassVar[bool] = False
+    on_demand: ClassVar[bool] = False
+
+    # What it does with a request.
+    paths: ClassVar[Collection[str]] = COMMON_PATHS
+    ignored_fields: ClassVar[Collection[str]] = ()
+    refuses_two_caps: ClassVar[bool] = False
+    refuses_cap_past_context: ClassVar[bool] = False
+    continuation_fields: ClassVar[Mapping[str, Any] | None] = None
+    tokenize_field: ClassVar[str] = "prompt"
+
+    # How it answers.
+    echoes_model: ClassVar[bool] = True
+    streams_usage_unasked: ClassVar[bool] = False
+    plain_usage_covers_all_choices: ClassVar[bool] = True
+    overflow_wordings: ClassVar[Sequence[str]] = ()
+    no_such_model_wordings: ClassVar[Sequence[str]] = ()
+    no_such_object_wordings: ClassVar[Sequence[str]] = ()
+
+    def has_route(self, route: ModelRoute) -> bool:
+        if route.kinds is not None:
+            return self.name in route.kinds
+        return route.path in self.paths or not any(route is built_in for built_in in MODEL_ROUTES)
+
+    async def detect(self, probe: Probe) -> bool:
+        """Whether the server is of this kind. It is asked only where `owned_by` has not settled that."""
+        return False
+
+    async def discover(self, probe: Probe, models: list[Json]) -> Json:
+        """Facts for `pool.learn`. `models` are the entries of its /v1/models. No probe may load or wake a model."""
+        return {}
+
+
+def entries(document: Json, key: str) -> list[Json]:
+    found = document.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def least(values: Iterable[object]) -> int | None:
+    """The smallest of those that are positive integers."""
+    return min((value for value in values if type(value) is int and value > 0), default=None)

@@ -1,0 +1,55 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from llmgate.backends.kinds.base import COMMON_PATHS, TRANSCRIPTION_PATHS, Json, ServerKind, least
+
+if TYPE_CHECKING:
+    from llmgate.backends.probe import Probe
+
+
+class LlamaCpp(ServerKind):
+    name = "llama.cpp"
+    owned_by = ("llamacpp",)
+    programs = ("llama-server",)
+    ping_path = "/health"
+    paths = (*COMMON_PATHS, *TRANSCRIPTION_PATHS, "/v1/rerank", "/v1/reranking", "/completion", "/infill", "/embedding")
+    continuation_fields = {}  # It continues a last assistant message unasked.
+    tokenize_field = "content"
+    echoes_model = False  # It takes any name, and answers with its own, often a file's path.
+    streams_usage_unasked = True  # In its timings. Asking would move them to a chunk that the client never sees.
+    plain_usage_covers_all_choices = False
+    overflow_wordings = ("exceed_context_size",)
+    no_such_model_wordings = (r"""model (name=)?('[^']*' |"[^"]*" |\S+ )?(is )?not (found|loaded)""",)
+
+    async def detect(self, probe: Probe) -> bool:
+        props = await probe.get("/props")
+        return "total_slots" in props or props.get("role") == "router"
+
+    async def discover(self, probe: Probe, models: list[Json]) -> Json:
+        status, props = await probe.fetch("/props")
+        if status == 401:  # Its list of models is public, but nothing else is.
+            probe.pool.note(probe.backend, "it refused the gateway's credentials (401); check its api_key")
+        aliases = {name: e["id"] for e in models for name in e.get("aliases") or () if name != e["id"]}
+        if props.get("role") != "router":
+            return {"aliases": aliases, "slots": least([props.get("total_slots")]), "context": _context(props)}
+        states = {entry["id"]: (entry.get("status") or {}).get("value") for entry in models}
+        slots, contexts = dict(probe.backend.model_slots), []
+        for model in (model for model, state in states.items() if state == "loaded"):
+            # Without autoload=false, a GET loads the model.
+            own = await probe.get(f"/props?model={quote(model, safe='')}&autoload=false")
+            slots[model] = least([own.get("total_slots")]) or 1
+            contexts.append(_context(own))
+        return {
+            "aliases": aliases,
+            "on_demand": True,
+            "max_models": least([props.get("max_instances")]) or max(len(models), 1),
+            "loaded": frozenset(model for model, state in states.items() if state in ("loaded", "loading", "sleeping")),
+            "model_slots": slots,
+            "context": least(contexts) or probe.backend.context,
+        }
+
+
+def _context(props: Json) -> int | None:
+    return least([(props.get("default_generation_settings") or {}).get("n_ctx")])

@@ -1,0 +1,27 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, Json, ServerKind, entries, least
+
+if TYPE_CHECKING:
+    from llmgate.backends.probe import Probe
+
+
+class Sglang(ServerKind):
+    name = "sglang"
+    owned_by = ("sglang",)
+    programs = ("sglang",)
+    ping_path = "/v1/models"  # Its /health generates a token.
+    paths = (
+        *(*COMMON_PATHS, *TRANSCRIPTION_PATHS, *IMAGE_PATHS),
+        *("/v1/audio/speech", "/v1/rerank", "/v1/score", "/invocations", "/generate"),
+    )
+    refuses_cap_past_context = True
+
+    async def discover(self, probe: Probe, models: list[Json]) -> Json:
+        ranks = entries(await probe.get("/v1/loads?include=core"), "loads")
+        return {
+            "context": least(entry.get("max_model_len") for entry in models),
+            "slots": sum(least([rank.get("max_running_requests")]) or 0 for rank in ranks) or None,
+        }

@@ -1,0 +1,25 @@
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, Json, ServerKind, least
+
+if TYPE_CHECKING:
+    from llmgate.backends.probe import Probe
+
+
+class Vllm(ServerKind):
+    name = "vllm"
+    owned_by = ("vllm",)
+    programs = ("vllm",)
+    ping_path = "/health"
+    paths = (
+        *(*COMMON_PATHS, *TRANSCRIPTION_PATHS, *IMAGE_PATHS),
+        *("/v1/audio/speech", "/v1/rerank", "/v2/rerank", "/v1/score", "/invocations"),
+    )
+    refuses_cap_past_context = True
+    continuation_fields = {"continue_final_message": True, "add_generation_prompt": False}
+    overflow_wordings = ("(exceeds?|longer than|larger than) the .{0,30}maximum model length",)
+
+    async def discover(self, probe: Probe, models: list[Json]) -> Json:
+        return {"context": least(entry.get("max_model_len") for entry in models)}

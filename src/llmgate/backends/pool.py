@@ -1,0 +1,252 @@
+"""The backends of a gateway, and their states."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+
+from llmgate.backends.backend import LEARNABLE, Backend, State
+from llmgate.backends.breaker import CircuitBreaker
+from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED, all_wordings
+from llmgate.backends.kinds.base import ServerKind
+from llmgate.backends.owners import Owners
+from llmgate.config.settings import Timeouts
+from llmgate.errors import ConfigError, suggest
+from llmgate.reply import Reply
+from llmgate.routes import ModelRoute
+from llmgate.upstream.client import UpstreamClient
+
+logger = logging.getLogger("llmgate")
+
+LONGEST_DISCOVERY = 10.0
+
+
+@dataclass
+class Member:
+    client: UpstreamClient
+    breaker: CircuitBreaker
+
+
+class Pool:
+    """`gateway.pool`: plugins add, remove and watch backends here, and tell it what they learn."""
+
+    def __init__(self) -> None:
+        self.owners = Owners(self)
+        self._members: dict[Backend, Member] = {}
+        self._left: list[Backend] = []
+        self._serving: dict[tuple[str, str, str], list[Backend]] = {}
+        self._watchers: dict[Callable[[Backend], None], None] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self.configure(Timeouts(), BUILT_IN)
+
+    def __iter__(self) -> Iterator[Backend]:
+        return iter(list(self._members))
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __contains__(self, backend: object) -> bool:
+        return backend in self._members
+
+    def get(self, name: str) -> Backend | None:
+        return next((backend for backend in self._members if backend.name == name), None)
+
+    @property
+    def leaving(self) -> list[Backend]:
+        """Those that were removed, and still hold calls."""
+        self._left = [backend for backend in self._left if backend.in_flight and backend not in self]
+        return self._left.copy()
+
+    def sync(self, owner: object, backends: Iterable[Backend], state: State = State.READY) -> None:
+        """Makes these the owner's backends: adds the new ones in `state`, changes some, and removes the rest.
+
+        Raises `ConfigError` and changes nothing if `check` would refuse one.
+        """
+        self.owners.sync(owner, list(backends), state)
+
+    def owned(self, owner: object) -> list[Backend]:
+        return self.owners.owned(owner)
+
+    def check(self, backend: Backend, owner: object = None) -> None:
+        """Raises `ConfigError` if its kind, transport, proxy or certificates would not do, or its name for `owner`."""
+        if owner is not None and backend.name in self.owners.names_in_use(owner, [backend]):
+            raise ConfigError(f"there are two backends named {backend.name!r}.")
+        self._client(backend)
+
+    def add(self, backend: Backend, state: State = State.READY) -> Backend:
+        names = {member.name for member in self._members}
+        if backend.name in names:
+            raise ConfigError(f"there are two backends named {backend.name!r}.")
+        member = self._new_member(backend)
+        spare = (f"backend-{number}" for number in range(len(names) + 1, 2 * len(names) + 2))
+        backend.name = backend.name or next(name for name in spare if name not in names)
+        backend.state = state
+        self._resolve_kind(backend)
+        self._members[backend] = member
+        self._changed(backend)
+        return backend
+
+    def remove(self, backend: Backend) -> None:
+        """It gets no new calls; those that it has run to their end."""
+        self.set_state(backend, State.DRAINING)
+        self._retire(self._members.pop(backend).client)
+        self._left = [*self.leaving, backend]
+        self._changed(backend)
+
+    def reconfigure(self, backend: Backend, like: Backend) -> None:
+        """Gives a backend the options of another, keeping its state, its calls and so its count of slots."""
+        client = self._client(like)
+        backend.adopt(like)
+        self._resolve_kind(backend)
+        if member := self._members.get(backend):
+            self._retire(member.client)
+            member.client = client
+            self._changed(backend)
+
+    def set_state(self, backend: Backend, state: State, note: str = "") -> None:
+        member = self._members.get(backend)
+        if member is None or (backend.state is state and state is not State.BACKED_OFF):
+            return
+        member.breaker.state_changed()
+        backend.evictions += state is State.DOWN
+        backend.state, backend.note = state, note
+        level = logging.WARNING if state in (State.DOWN, State.BACKED_OFF) else logging.INFO
+        logger.log(level, "Backend %r is %s%s", backend.name, state, f": {note}." if note else ".")
+        self._changed(backend)
+
+    def learn(self, backend: Backend, **facts: Any) -> None:
+        """Records what a probe found, except where the operator said otherwise."""
+        if unknown := facts.keys() - {*LEARNABLE, "probed"}:
+            raise TypeError(f"a backend has no {min(unknown)!r} to learn")
+        if "models" in facts:
+            facts["models_known"] = True
+        news = {k: v for k, v in facts.items() if k not in backend.stated and getattr(backend, k) != v}
+        vars(backend).update(news)
+        self._resolve_kind(backend)
+        if news and backend in self._members:
+            self._changed(backend)
+
+    def note(self, backend: Backend, note: str) -> None:
+        """Tells the operator of a problem, once."""
+        if note != backend.note:
+            backend.note = note
+            logger.warning("Backend %r: %s.", backend.name, note)
+            self._changed(backend)
+
+    def watch(self, changed: Callable[[Backend], None]) -> Callable[[], None]:
+        """Calls `changed` when a backend comes, goes or changes, until the function returned is called."""
+        self._watchers[changed] = None
+        return lambda: self._watchers.pop(changed, None)
+
+    def models(self) -> dict[str, list[Backend]]:
+        """Each model, and the backends that have it, live or not."""
+        found: dict[str, list[Backend]] = {}
+        for backend in self._members:
+            for model in backend.models:
+                found.setdefault(model, []).append(backend)
+        return found
+
+    def names(self, model: str) -> list[str]:
+        """Every name of a model, such as Ollama's with and without `:latest`. One that the pool lists is first."""
+        names = []
+        for backend in self._members:
+            if backend.aliases and backend.serves(model):
+                theirs = backend.canonical_name(model)
+                names += [model if model in backend.models else theirs, theirs]
+                names += [alias for alias, listed in backend.aliases.items() if listed == theirs]
+        return list(dict.fromkeys([*names, model]))
+
+    def serving(self, model: str, route: ModelRoute) -> list[Backend]:
+        """The live backends that have this model (or any, for "") on this route. Do not change the list."""
+        key = (model, route.path, route.name)
+        found = self._serving.get(key)
+        if found is None:
+            found = [b for b in self._members if b.live and b.has_route(route) and (not model or b.serves(model))]
+            if found and route.gated:  # Clients choose the other keys, without bound.
+                self._serving[key] = found
+        return found
+
+    async def fetch(self, backend: Backend, path: str, json: Any = None, *, timeout: float = 5) -> Reply:
+        """Asks a backend something, with its credentials and no slot: a GET, or a POST of `json`.
+
+        Any status is returned. No answer raises `BackendError`, and changes no state.
+        """
+        return replace(await self.member(backend).client.fetch(path, json, timeout), backend=backend)
+
+    async def discovery(self) -> None:
+        """Waits, for a while, until each backend that has just been added or undrained has been probed."""
+        changed = asyncio.Event()
+        unwatch = self.watch(lambda backend: changed.set())
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(LONGEST_DISCOVERY):
+                    while any(map(_awaits_probe, self._members)):
+                        await changed.wait()
+                        changed.clear()
+        finally:
+            unwatch()
+
+    # The rest is for the core.
+
+    def configure(self, timeouts: Timeouts, kinds: Mapping[str, ServerKind]) -> None:
+        self._timeouts, self.kinds, self.wordings = timeouts, kinds, all_wordings(kinds.values())
+        self._serving.clear()
+        for backend, member in self._members.items():
+            member.client.use_timeouts(timeouts)
+            self._resolve_kind(backend)
+
+    def member(self, backend: Backend) -> Member:
+        member = self._members.get(backend)
+        if member is None:  # It left the pool while a call held a lease on it.
+            member = self._new_member(backend)
+            member.client.retired = True
+        return member
+
+    async def aclose(self) -> None:
+        for member in list(self._members.values()):
+            member.breaker.close()
+            await member.client.transport.aclose()
+        await asyncio.gather(*self._closing)
+
+    def _new_member(self, backend: Backend) -> Member:
+        set_state, note = functools.partial(self.set_state, backend), functools.partial(self.note, backend)
+        return Member(self._client(backend), CircuitBreaker(backend, set_state, note))
+
+    def _client(self, backend: Backend) -> UpstreamClient:
+        if (kind := backend.stated.get("kind")) is not None and kind not in self.kinds:
+            raise ConfigError(f"kind: {kind!r} is not one of {', '.join(self.kinds)}.{suggest(str(kind), self.kinds)}")
+        return UpstreamClient(backend.target, self._timeouts)
+
+    def _resolve_kind(self, backend: Backend) -> None:
+        backend.server_kind = self.kinds.get(backend.kind or "", UNRECOGNISED)
+        backend.on_demand |= backend.server_kind.on_demand and "kind" in backend.stated
+
+    def _retire(self, client: UpstreamClient) -> None:
+        client.retired = True
+        if not client.users:
+            try:
+                task = asyncio.get_running_loop().create_task(client.transport.aclose())
+            except RuntimeError:
+                return  # With no loop there are no connections.
+            self._closing.add(task)
+            task.add_done_callback(self._closing.discard)
+
+    def _changed(self, backend: Backend) -> None:
+        self._serving.clear()
+        for watcher in list(self._watchers):
+            try:
+                watcher(backend)
+            except Exception:
+                logger.exception("A watcher of the pool raised.")
+
+
+def _awaits_probe(backend: Backend) -> bool:
+    unseen = backend.state is State.LOADING or (backend.state is State.READY and not backend.models_known)
+    return backend.probed and unseen and not backend.note

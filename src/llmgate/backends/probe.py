@@ -1,0 +1,70 @@
+"""Asks a backend what it is and what it has. No probe loads a model, wakes one or takes a slot."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from llmgate.backends.backend import Backend
+from llmgate.backends.kinds import UNRECOGNISED
+from llmgate.backends.kinds.base import Json, ServerKind, entries
+from llmgate.backends.pool import Pool
+from llmgate.errors import BackendError, Failure
+from llmgate.reply import Reply
+
+
+class Probe(Struct, eq=False):
+    """Raises `BackendError`: `BUSY` if the server is not ready, `MISCONFIGURED` if it will not say what it has."""
+
+    pool: Pool
+    backend: Backend
+    timeout: float = 5
+
+    async def ping(self) -> None:
+        await self.fetch(self.backend.server_kind.ping_path)
+
+    async def discover(self, *, identify: bool = True) -> Json:
+        """Facts for `pool.learn`. Without `identify`, a kind that was learned earlier is taken to hold."""
+        backend = self.backend
+        status, listed = await self.fetch("/v1/models")
+        if status in (401, 403):
+            problem = f"it refused the gateway's credentials ({status}); check its api_key"
+            raise BackendError(Failure.MISCONFIGURED, problem)
+        if status != 200 and not backend.models_known:
+            problem = f"it answered {status} when asked for its models; check its URL, or set `models`"
+            raise BackendError(Failure.MISCONFIGURED, problem)
+        models = [entry for entry in entries(listed, "data") if isinstance(entry.get("id"), str)]
+        known = "kind" in backend.stated or (backend.kind and not identify)
+        kind = backend.server_kind if known else await self._identify(models)
+        facts: Json = {"kind": kind.name, "on_demand": kind.on_demand or "max_models" in backend.stated}
+        if status == 200:
+            facts["models"] = {entry["id"]: entry["id"] for entry in models}
+        return facts | await kind.discover(self, models)
+
+    async def fetch(self, path: str) -> tuple[int, Json]:
+        """The status, and the JSON of a 200, from a route that the server must have."""
+        reply = await self.pool.fetch(self.backend, path, timeout=self.timeout)
+        if reply.status in (502, 503, 504):
+            raise BackendError(Failure.BUSY, "it says that it is not ready")
+        return reply.status, _json(reply)
+
+    async def get(self, path: str) -> Json:
+        """The JSON from a route that the server may lack, or else an empty dict."""
+        return _json(await self.pool.fetch(self.backend, path, timeout=self.timeout))
+
+    async def _identify(self, models: list[Json]) -> ServerKind:
+        kinds, owners = list(self.pool.kinds.values()), {str(entry.get("owned_by")) for entry in models}
+        for kind in kinds:
+            if len(owners) == 1 and owners.issubset(kind.owned_by):
+                return kind
+        for kind in kinds:
+            if await kind.detect(self):
+                return kind
+        return UNRECOGNISED
+
+
+def _json(reply: Reply) -> Json:
+    try:
+        value = reply.json() if reply.status == 200 else {}
+    except ValueError:
+        return {}
+    return {"data": value} if isinstance(value, list) else value if isinstance(value, dict) else {}

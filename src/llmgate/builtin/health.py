@@ -1,0 +1,157 @@
+"""Learns what each backend is and has, and keeps watching it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from time import monotonic
+
+from anyio.abc import TaskGroup
+
+from llmgate import Backend, BackendError, Failure, Gateway, Pool, Probe, Seconds, State, checked, fan_out, hookimpl
+
+logger = logging.getLogger("llmgate")
+_UNWATCHED = (State.COLD, State.DRAINING)
+
+
+class Health:
+    """Discovers each backend's kind, models, slots and context, and readmits it after a failure."""
+
+    @checked
+    def __init__(
+        self, interval: Seconds = 5, retry_interval: Seconds = 1, discover_interval: Seconds = 30, timeout: Seconds = 5
+    ) -> None:
+        self.interval = interval
+        self.retry_interval = retry_interval
+        self.discover_interval = discover_interval
+        self.timeout = timeout
+
+    @hookimpl
+    @contextlib.asynccontextmanager
+    async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        watches: dict[Backend, _Watch] = {}
+
+        def changed(backend: Backend, tasks: TaskGroup) -> None:
+            if backend not in gateway.pool:
+                if watch := watches.pop(backend, None):
+                    watch.wake.set()
+            elif backend in watches:
+                watches[backend].on_change()
+            elif not (backend.transport is not None and backend.models_known):
+                # A plugin's own transport need not lead to a server that has these routes.
+                watches[backend] = _Watch(self, gateway.pool, backend)
+                if gateway.running and backend.models_known and not backend.probed:
+                    watches[backend].guess_slots(1)
+                gateway.pool.learn(backend, probed=True)
+                tasks.start_soon(watches[backend].run)
+
+        async with fan_out() as tasks:
+            unwatch = gateway.pool.watch(lambda backend: changed(backend, tasks))
+            try:
+                for backend in gateway.pool:
+                    changed(backend, tasks)
+                # The first request must not race discovery, nor a silent backend hold up the start for long.
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self.timeout + 1):
+                        for watch in list(watches.values()):
+                            await watch.probed_once.wait()
+                yield
+            finally:
+                unwatch()
+
+
+class _Watch:
+    def __init__(self, plugin: Health, pool: Pool, backend: Backend) -> None:
+        self.probed_once = asyncio.Event()
+        self.wake = asyncio.Event()
+        self._plugin = plugin
+        self._pool = pool
+        self._backend = backend
+        self._probe = Probe(pool, backend, plugin.timeout)
+        self._slots_guessed = False
+        self._discover_at = 0.0
+        self._seen = (backend.state, backend.revision, backend.slots, backend.models)
+
+    def on_change(self) -> None:
+        """Someone else changed the backend, so the next probe should come sooner."""
+        backend, (state, revision, slots, models) = self._backend, self._seen
+        self._seen = (backend.state, backend.revision, backend.slots, backend.models)
+        if reconfigured := revision != backend.revision:
+            # What the operator has just stopped stating holds until the next probe.
+            if slots:
+                self.guess_slots(slots)
+            if models and not backend.models:
+                self._pool.learn(backend, models=models)
+        if reconfigured or (state in _UNWATCHED and self._backend.state is not state):
+            self._discover_at = 0
+            self.wake.set()
+        elif self._backend.state is State.DOWN and state is not State.DOWN:
+            self.wake.set()
+
+    def guess_slots(self, slots: int) -> None:
+        """With no limit, it would get the whole queue before it had said how many it has."""
+        if self._backend.slots is None and self._backend.state is not State.COLD:
+            self._slots_guessed = True
+            self._pool.learn(self._backend, slots=slots)
+
+    async def run(self) -> None:
+        plugin, backend = self._plugin, self._backend
+        try:
+            while backend in self._pool:
+                if backend.state not in _UNWATCHED:
+                    self._pool.learn(backend, probed=True)
+                    guessed = self._slots_guessed
+                    await self._check()
+                    if guessed and self._slots_guessed:  # It would not say.
+                        self._slots_guessed = False
+                        self._pool.learn(backend, slots=None)
+                self.probed_once.set()
+                self.wake.clear()
+                if (backend.live and backend.models_known) or backend.state is State.DRAINING:
+                    with contextlib.suppress(TimeoutError):
+                        hosted = backend.kind and backend.server_kind.hosted  # It has no cheap probe.
+                        async with asyncio.timeout(plugin.discover_interval if hosted else plugin.interval):
+                            await self.wake.wait()
+                    if not self._discover_at:
+                        continue
+                if not (backend.live and backend.models_known):
+                    await asyncio.sleep(plugin.retry_interval)
+        finally:
+            self._pool.learn(backend, probed=False)
+
+    async def _check(self) -> None:
+        backend, pool = self._backend, self._pool
+        before, returning = (backend.state, backend.evictions), not backend.live
+        state, note = State.READY, ""
+        try:
+            # What is loaded on demand changes from minute to minute.
+            if returning or backend.on_demand or monotonic() >= self._discover_at:
+                await self._discover(identify=returning)  # What comes back may be another server.
+            else:
+                await self._probe.ping()
+        except BackendError as error:
+            busy_or_our_path = error.failure is Failure.PATH or (backend.in_flight and error.failure is Failure.TIMEOUT)
+            if busy_or_our_path and (backend.models_known or backend.in_flight):
+                return None if backend.in_flight else pool.note(backend, error.message)
+            if error.failure is Failure.MISCONFIGURED:
+                pool.note(backend, error.message)
+            else:
+                state, note = State.LOADING if error.failure is Failure.BUSY else State.DOWN, error.message
+        except Exception:
+            logger.exception("Backend %r gave a probe an answer that could not be read.", backend.name)
+            return pool.note(backend, "its answer to a probe could not be read")
+        # Only if nothing newer is known. A back-off ends by its own clock: a server can be well and too busy.
+        if before == (backend.state, backend.evictions) and (returning or state is not State.READY):
+            pool.set_state(backend, state, note)
+            if state is State.LOADING:
+                pool.note(backend, note)
+
+    async def _discover(self, *, identify: bool) -> None:
+        facts = await self._probe.discover(identify=identify)
+        if self._slots_guessed:
+            facts.setdefault("slots", None)
+            self._slots_guessed = False
+        self._pool.learn(self._backend, **facts)
+        self._discover_at = monotonic() + self._plugin.discover_interval

@@ -1,0 +1,106 @@
+"""Keeps a silent call alive through the idle timeouts between the gateway and the client."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from llmgate import Call, CallNext, Reply, Replying, Seconds, Stage, checked, hookimpl
+from llmgate.protocol import Beats, Event
+
+_PAD = Beats(b" ")
+_ALIAS_SECONDS = 30 * 86400
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    """What one model pattern sets differently."""
+
+    interval: Seconds | None = None
+    text: str | None = None
+    immediate: bool | None = None
+    pad_json: bool | None = None
+
+
+class _Settings:
+    def __init__(self, interval: float, text: str, immediate: bool, pad_json: bool) -> None:
+        self.interval, self.immediate, self.pad_json = interval, immediate, pad_json
+        self.comment = Event.comment(text).raw
+
+
+class Heartbeat:
+    """Sends the status and a beat after each stretch of silence."""
+
+    stage = Stage.HEARTBEAT
+
+    @checked
+    def __init__(
+        self,
+        interval: Seconds = 10,
+        text: str = "keep-alive",
+        immediate: bool = False,
+        pad_json: bool = False,
+        models: Mapping[str, Options] | None = None,
+    ) -> None:
+        self._usual = _Settings(interval, text, immediate, pad_json)
+        self._by_pattern = {
+            pattern: _Settings(
+                own.interval or interval,
+                text if own.text is None else own.text,
+                immediate if own.immediate is None else own.immediate,
+                pad_json if own.pad_json is None else own.pad_json,
+            )
+            for pattern, own in (models or {}).items()
+        }
+
+    @hookimpl
+    def handle(self, call: Call, call_next: CallNext) -> Replying:
+        settings, route, beats = self._settings(call) if self._by_pattern else self._usual, call.requested_route, None
+        if (call.stream or settings.pad_json) and route.gated and route.operation.beats:
+            model = call.requested_model
+            beats = route.dialect.beats(route.operation, model, settings.comment) if call.stream else _PAD
+            call.client.keep_alive(settings.interval, beats.beat, immediate=settings.immediate)
+        if route.dialect.previous_id_field or (beats and beats.edits_events):
+            return _with_aliases(call, call_next, beats)
+        return call_next(call)
+
+    def _settings(self, call: Call) -> _Settings:
+        for pattern, settings in self._by_pattern.items():
+            if fnmatchcase(call.requested_model, pattern) or fnmatchcase(call.model, pattern):
+                return settings
+        return self._usual
+
+
+@asynccontextmanager
+async def _with_aliases(call: Call, call_next: CallNext, beats: Beats | None) -> AsyncIterator[Reply]:
+    """An answer that a beat announced before the backend had named it goes by an id of ours."""
+    field = call.requested_route.dialect.previous_id_field or ""
+    previous = call.get(field)
+    if isinstance(previous, str) and (real := await call.gateway.stores.memos.get(_alias_key(call, previous[:200]))):
+        call = call.with_fields(**{field: real.decode()})
+    async with call_next(call) as reply:
+        if beats is None or not beats.edits_events:
+            yield reply
+        elif reply.stream is None and call.client.started and reply.status < 400:
+            events = call.requested_route.dialect.as_events(Event(b"", reply.body).json() or {})
+            yield reply.with_events(_edited(call, beats, reply.with_events(events))) if events else reply
+        else:
+            yield reply if reply.stream is None else reply.with_events(_edited(call, beats, reply))
+
+
+async def _edited(call: Call, beats: Beats, reply: Reply) -> AsyncIterator[Event]:
+    stored = None
+    async for event in reply.events():
+        edited = beats.edit(event)
+        if beats.alias is not None and beats.alias != stored:
+            ours, theirs = stored = beats.alias
+            await call.gateway.stores.memos.put(_alias_key(call, ours), theirs.encode(), _ALIAS_SECONDS)
+        if edited is not None:
+            yield edited
+
+
+def _alias_key(call: Call, ours: str) -> str:
+    return f"heartbeat/{json.dumps([call.caller.name, ours])}"

@@ -1,0 +1,93 @@
+"""A dispatch as the scheduler sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from heapq import heapify, heappop, heappush
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from llmgate import Backend, Claim, GatewayError
+
+if TYPE_CHECKING:
+    from llmgate.builtin.slots.backend_queue import BackendQueue
+
+BACKGROUND = -math.inf
+
+
+class Policy(Struct, frozen=True):
+    """docs/scheduling.md explains each of these."""
+
+    patience: float = 3
+    longest_patience: float = 10
+    ageing: float = 30
+    swap_wait: float = 15
+    queue_calls: int = 4096
+    queue_bytes: int = 1 << 30
+    wait_seconds: float = 300
+
+
+class Waiter(Struct, eq=False):
+    """One dispatch's place with the scheduler. It ends up bound to a backend's `queue`, or with an `error`."""
+
+    model: str
+    claim: Claim
+    backends: Sequence[Backend]
+    caller: str = ""
+    weight: float = 1
+    priority: float = 0
+    """It rises with age."""
+    size: int = 0
+    notify: Callable[[], None] | None = None
+
+    queue: BackendQueue | None = None
+    """That of the backend that it is bound to."""
+    slots: int = 0
+    counted_as: str | None = None
+    """The model that its slots are counted against, on a server that counts for each."""
+    error: GatewayError | None = None
+
+    waiting: bool = False
+    arrived: float = 0.0
+    bound_at: float = 0.0
+    promoted: float = 0.0
+    passed_over: float | None = None
+    """When it was first in line and yet did not get a free slot."""
+    least_saving: float = 0.0
+    """What every backend would save it, and so is no reason to prefer one."""
+    turn: float | None = None
+    number: int = 0
+    version: int = 0
+    """Rises to cancel all of its entries in every heap at once."""
+
+    @property
+    def order(self) -> tuple[float, float, int]:
+        return -self.priority, self.turn or 0.0, self.number
+
+
+class WaiterHeap:
+    """Waiters by a key. Cancelled entries are dropped when they surface, or when they have piled up."""
+
+    __slots__ = ("_entries", "_sweep_at")
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Any, int, int, Waiter]] = []
+        self._sweep_at = 64
+
+    def push(self, key: Any, waiter: Waiter) -> None:
+        heappush(self._entries, (key, waiter.number, waiter.version, waiter))
+        if len(self._entries) > self._sweep_at:
+            self._entries = [entry for entry in self._entries if entry[2] == entry[3].version]
+            heapify(self._entries)
+            self._sweep_at = 2 * len(self._entries) + 64
+
+    def first(self) -> Waiter | None:
+        entries = self._entries
+        while entries and entries[0][2] != entries[0][3].version:
+            heappop(entries)
+        return entries[0][3] if entries else None
+
+    def first_key(self) -> Any:
+        return self._entries[0][0] if self.first() else None

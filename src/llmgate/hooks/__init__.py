@@ -1,0 +1,1 @@
+"""Declares the hooks, loads plugins, and composes their hooks into a chain."""

@@ -1,0 +1,1 @@
+"""Starts, reloads, drains and stops a gateway."""

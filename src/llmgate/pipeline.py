@@ -1,0 +1,149 @@
+"""The life of a call. `run` takes every call through these steps, whether it came from HTTP, `submit` or `explain`.
+
+authenticate → rewrite → handle ( route → admit → attempt ( relay ) ) → observe
+"""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import monotonic
+
+from msgspec.structs import replace
+
+from llmgate.call import Call, Caller
+from llmgate.claim import Lease
+from llmgate.concurrency import BackgroundTasks
+from llmgate.errors import GatewayError, PluginError, Retry, UnknownModelError
+from llmgate.hooks.candidates import Candidates
+from llmgate.hooks.chain import Chain, awaited
+from llmgate.reply import Reply
+from llmgate.request import Requester, with_body
+
+logger = logging.getLogger("llmgate")
+
+KNOWN_CALLER = "llmgate.caller"
+"""A key of the ASGI scope, which only code in this process can set."""
+
+
+@asynccontextmanager
+async def run(chain: Chain, call: Call, client: Requester, background: BackgroundTasks) -> AsyncIterator[Reply]:
+    """Yields the reply while its slot is held. Raises `GatewayError`, or what the client itself raised."""
+    began, record = monotonic(), call.record
+    try:
+        call = await authenticate(chain, call)
+        call = await with_body(call, await client.read_body(call.gateway.limits.body_bytes))
+        with client.cancel_on_hang_up(call.stream):
+            call = await rewrite(chain, call)
+            async with chain.handle(call) as reply:  # The plugins' `handle` hooks, around `dispatch`.
+                _record_reply(call, reply, began)
+                yield reply
+        # Only now, so that the slot is free by the time the client can send its next call.
+        if await client.finish(reply):
+            record.status, record.outcome = reply.status, "ok" if reply.status < 400 else "failed"
+    except Exception as error:
+        if client.caused(error):
+            raise
+        if (failure := await record_failure(chain, call, error)) is error:
+            raise
+        raise failure from error
+    finally:
+        record.duration = monotonic() - began
+        observe(chain, call, background)
+
+
+@asynccontextmanager
+async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
+    """The inside of `handle`, which runs once for each try, ballot or part: route → admit → attempt."""
+    call = replace(call, claim=call.claim.copy())
+    backends = Candidates(call, chain.route, call.claim.savings)
+    await backends.refresh()  # The `route` hooks.
+
+    admission, waiting = chain.admit.run(call, backends), call.gateway.waiting
+    if not hasattr(admission, "__aenter__"):
+        raise PluginError(chain.admit.plugin, "admit must be an @asynccontextmanager that yields a Lease")
+    waiting.add(call)
+    try:
+        async with admission as lease:
+            waiting.discard(call)
+            if type(lease) is not Lease or lease.backend not in backends:
+                raise PluginError(chain.admit.plugin, "admit must yield a Lease on one of the backends it was given")
+            lease.backend.in_flight += lease.slots
+            try:
+                call.client.admitted()
+                async with chain.attempt(replace(call, lease=lease)) as reply:  # The `attempt` hooks, around `Relay`.
+                    yield reply
+            finally:
+                lease.backend.in_flight -= lease.slots
+    finally:
+        waiting.discard(call)
+
+
+async def authenticate(chain: Chain, call: Call) -> Call:
+    caller = call.scope.get(KNOWN_CALLER) or (None if chain.authenticate else call.caller)
+    for step in () if caller else chain.authenticate:
+        caller = step.run(call)
+        if type(caller) is not Caller and not isinstance(caller := await awaited(caller), Caller | None):
+            raise PluginError(step.plugin, "authenticate must return a Caller, or None")
+        if caller is not None:
+            break
+    if caller is None:
+        message = "The request has no valid API key or login."
+        raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    call.record.caller = caller.name
+    return replace(call, caller=caller)
+
+
+async def rewrite(chain: Chain, call: Call) -> Call:
+    for step in chain.rewrite:
+        call = step.run(call)
+        if type(call) is not Call and not isinstance(call := await awaited(call), Call):
+            raise PluginError(step.plugin, "rewrite must return a Call: the one it was given, or a changed copy")
+    call.record.model = call.model
+    return call
+
+
+def observe(chain: Chain, call: Call, background: BackgroundTasks) -> None:
+    record = call.record
+    if record.backend is None and record.attempts:
+        record.backend = record.attempts[-1].backend
+    for step in chain.observe:
+        try:
+            result = step.run(record, call)
+        except Exception:
+            logger.exception("Plugin %r failed to observe call %s.", step.plugin, record.id)
+        else:
+            if result is not None and inspect.isawaitable(result):
+                background.spawn(result, f"Plugin {step.plugin!r} failed to observe call {record.id}.")
+
+
+def _record_reply(call: Call, reply: Reply, began: float) -> None:
+    if type(reply) is not Reply:
+        raise TypeError(f"a plugin's `handle` or `attempt` yielded {type(reply).__name__}, and must yield a Reply")
+    record = call.record
+    record.first_event = monotonic() - began
+    if reply.attempt is not None:
+        record.backend, record.model = reply.attempt.backend, reply.attempt.model
+
+
+async def record_failure(chain: Chain, call: Call, error: BaseException) -> GatewayError:
+    """Returns what the client may be told."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, UnknownModelError):
+        try:
+            error.suggest_from([entry["id"] for entry in await call.gateway.models(call)])
+        except Exception as failure:
+            error = failure
+    if not isinstance(error, GatewayError):
+        plugin = chain.plugin_that_raised(error)
+        who = f"Plugin {plugin!r}" if plugin else "The gateway"
+        logger.error("%s failed on call %s.", who, call.id, exc_info=error)
+        error = GatewayError(500, f"{who} failed. The log has the cause, under {call.id}.", code="internal_error")
+    record = call.record
+    record.status, record.outcome = error.status, "failed"
+    record.code, record.error = error.code, error.summary or error.message
+    record.postponed = call.claim.task is not None and bool(error.retry & Retry.WAIT)
+    return error

@@ -1,0 +1,10 @@
+"""One module for each API. No other code knows the fields of a request or the events of an answer."""
+
+from llmgate.protocol.dialects import anthropic, chat, generic, llamacpp, ollama, responses
+
+OPENAI = chat.OpenAI()
+RESPONSES = responses.Responses()
+ANTHROPIC = anthropic.Anthropic()
+OLLAMA = ollama.Ollama()
+LLAMA = llamacpp.LlamaCpp()
+GENERIC = generic.Generic()

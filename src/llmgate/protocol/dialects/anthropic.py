@@ -1,0 +1,69 @@
+"""Anthropic's Messages."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from llmgate.errors import GatewayError
+from llmgate.protocol.body import Body
+from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect, Json
+from llmgate.protocol.dialects.meter import Meter, token_count
+from llmgate.protocol.dialects.operation import Operation
+from llmgate.protocol.events import Event
+
+_MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=("max_tokens", "n_predict"))
+_PING = Event.sse({"type": "ping"}, "ping").raw
+# Clients move this marker to the newest block on every turn.
+_CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
+
+
+class MessagesMeter(Meter):
+    class Shape(Meter.Shape):
+        type: Any = None
+        message: Any = None
+
+    marks_its_end = True
+
+    def _read(self, seen: Shape) -> None:
+        if seen.type == "content_block_delta":
+            self.deltas += 1
+        elif seen.type == "message_start" and isinstance(seen.message, dict):
+            self._read_usage(seen.message.get("usage"))
+            self.completion_tokens = None  # Its count of output is a placeholder.
+        elif seen.type == "message_stop":
+            self.ended = self.finished = True
+
+    def _read_usage(self, usage: Any) -> None:
+        # Anthropic counts cached input apart from the rest.
+        if computed := token_count(usage, "input_tokens"):
+            self.cached_tokens = token_count(usage, "cache_read_input_tokens") or 0
+            self.prompt_tokens = (
+                computed + self.cached_tokens + (token_count(usage, "cache_creation_input_tokens") or 0)
+            )
+        self.completion_tokens = token_count(usage, "output_tokens")
+
+
+class Anthropic(Dialect):
+    name = "anthropic"
+    default_operation = _MESSAGE
+    meter = MessagesMeter
+    envelope = "message"
+
+    def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
+        parts, preamble = operation.prompt_parts(body)
+        return [_CACHE_CONTROL.sub(b"", part) for part in parts], preamble
+
+    def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
+        return Beats(_PING)
+
+    def error_body(self, error: GatewayError) -> Json:
+        kinds = ERROR_TYPES | {413: "request_too_large", 503: "overloaded_error", 504: "timeout_error"}
+        kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+        return [Event.sse(self.error_body(error), "error")]
+
+    def overflow_message(self, message: str) -> str:
+        return f"prompt is too long. {message}"

@@ -1,0 +1,115 @@
+"""What a dialect knows. The defaults are OpenAI's, which the others vary."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from llmgate.errors import GatewayError
+from llmgate.protocol import jsontext
+from llmgate.protocol.body import Body
+from llmgate.protocol.dialects.meter import Meter
+from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
+from llmgate.protocol.events import SSE, Event
+from llmgate.record import Usage
+
+Json = dict[str, Any]
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Beats:
+    """The keep-alive events of one stream."""
+
+    edits_events = False
+    """Whether the backend's events must go through `edit`, to fit around the beats."""
+    alias: tuple[str, str] | None = None
+    """An id that a beat gave the answer, and the backend's own id for it."""
+
+    def __init__(self, beat: bytes) -> None:
+        self._beat = beat
+
+    def beat(self) -> bytes:
+        return self._beat
+
+    def edit(self, event: Event) -> Event | None:
+        """None leaves the event out."""
+        return event
+
+
+class Dialect:
+    """One API's requests, answers, streams and errors."""
+
+    name: ClassVar[str]
+    operations: ClassVar[Mapping[str, Operation]] = {}
+    """By the path that a backend has it at."""
+    default_operation: ClassVar[Operation] = ANY_PROMPT
+    """For any other path, such as a plugin's own route."""
+    meter: ClassVar[type[Meter]] = Meter
+    stream_type: ClassVar[str] = SSE
+    envelope: ClassVar[str | None] = None
+    """The member under which some events carry the answer's id and model."""
+    previous_id_field: ClassVar[str | None] = None
+    """The field in which a request names an earlier answer that the backend has stored."""
+
+    def __repr__(self) -> str:
+        return f"<Dialect {self.name}>"
+
+    # Requests.
+
+    def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
+        return operation.prompt_parts(body)
+
+    def knows_answer_count(self, body: Body) -> bool:
+        """Whether a server makes no more answers than the request's choices times its prompts."""
+        return body.get("best_of") in (None, 1)
+
+    def asking_for_usage(self, body: Body) -> Json | None:
+        """The fields that make a stream report its usage, if it would not."""
+        return None
+
+    # Answers.
+
+    def without_usage(self, events: list[Event]) -> list[Event]:
+        """Takes out what `asking_for_usage` added to a stream."""
+        return events
+
+    def usage_of(self, answer: bytes) -> Usage:
+        """What a plain answer reports. A count that it lacks is 0."""
+        (meter := self.meter()).see(answer)
+        prompt, completion = meter.prompt_tokens or 0, meter.completion_tokens or 0
+        return Usage(prompt, completion, meter.cached_tokens, reasoning_tokens=meter.reasoning_tokens)
+
+    def answer_id(self, data: Json) -> str | None:
+        """The id in a plain answer, or in an event that has it."""
+        answer = data.get(self.envelope or "", data)
+        return answer["id"] if isinstance(answer, dict) and isinstance(answer.get("id"), str) else None
+
+    def rename(self, data: bytes, model: str) -> bytes:
+        """Shows `model` in a plain answer or an event's data."""
+        if b'"model"' not in data:
+            return data
+        if self.envelope:
+            data = jsontext.replace_at(data, (self.envelope, "model"), model)
+        return jsontext.replace_at(data, ("model",), model)
+
+    def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
+        """The stream that says what a plain answer says, or None if there is no such stream."""
+        return None
+
+    def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
+        """`comment` is the beat where a client accepts one."""
+        return Beats(comment)
+
+    # Errors.
+
+    def error_body(self, error: GatewayError) -> Json:
+        kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
+        return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
+
+    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+        """Ends a stream in a way that the dialect's SDK raises. `sent` is the last thing written to it."""
+        return [Event.sse(self.error_body(error))]
+
+    def overflow_message(self, message: str) -> str:
+        """Says that a prompt is too long, in the words that the dialect's clients look for."""
+        return message

@@ -1,0 +1,60 @@
+"""Ollama's own API."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from llmgate.errors import GatewayError
+from llmgate.protocol.dialects.base import Beats, Dialect, Json
+from llmgate.protocol.dialects.meter import Meter
+from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
+from llmgate.protocol.events import NDJSON, Event
+
+_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), max_tokens_in="options")
+_GENERATE = replace(_CHAT, preamble=("system",), messages=(), text=("prompt",))
+
+
+class OllamaMeter(Meter):
+    class Shape(Meter.Shape):
+        done: bool = False
+        prompt_eval_count: int | None = None
+        prompt_eval_duration: int | None = None
+        eval_count: int | None = None
+
+    marks_its_end = True
+
+    def _read(self, seen: Shape) -> None:
+        self.ended = self.finished = seen.done
+        self.deltas += not seen.done
+        if seen.prompt_eval_count is not None:
+            self.prompt_tokens, self.completion_tokens = seen.prompt_eval_count, seen.eval_count or 0
+            self.prefill = seen.prompt_eval_duration / 1e9 if seen.prompt_eval_duration else None
+
+
+class Ollama(Dialect):
+    name = "ollama"
+    operations = {
+        "/api/chat": _CHAT,
+        "/api/generate": _GENERATE,
+        "/api/embed": Operation(),
+        "/api/embeddings": Operation(),
+    }
+    default_operation = replace(ANY_PROMPT, max_tokens=_CHAT.max_tokens, max_tokens_in=_CHAT.max_tokens_in)
+    meter = OllamaMeter
+    stream_type = NDJSON
+
+    def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
+        return [Event.line(answer)]
+
+    def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
+        """Its clients decode every line, so a beat is a chunk with no text."""
+        nothing = {"message": {"role": "assistant", "content": ""}} if operation is _CHAT else {"response": ""}
+        return Beats(Event.line({"model": model, **nothing, "done": False}).raw)
+
+    def error_body(self, error: GatewayError) -> Json:
+        return {"error": error.message}
+
+    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+        return [Event.line(self.error_body(error))]

@@ -1,1 +1,0 @@
-"""The only code that carries a call to a backend."""

@@ -1,0 +1,144 @@
+"""Makes a call of a request, whether it came over HTTP or from this process, and checks its body."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
+from urllib.parse import parse_qsl
+
+from msgspec.structs import replace
+
+from llmgate.call import Call, Client
+from llmgate.config.settings import MIB
+from llmgate.errors import GatewayError, invalid
+from llmgate.headers import Headers
+from llmgate.protocol.body import Body, JsonBody
+from llmgate.protocol.form import FormBody, content_type_parameter
+from llmgate.record import Record
+from llmgate.reply import Reply
+from llmgate.routes import ModelRoute
+
+if TYPE_CHECKING:
+    from llmgate.gateway import Gateway
+
+_LONGEST_MODEL_NAME = 1024
+_PARSE_IN_THREAD_ABOVE = 2 * MIB
+
+
+class Requester(Client):
+    """What the pipeline needs of a client. This base is code in the same process; `HttpClient` is the other kind."""
+
+    def __init__(self, body: bytes) -> None:
+        self._body = body
+        self.raised: Exception | None = None
+        """What its own code raised while it held the reply."""
+
+    async def read_body(self, limit: int) -> bytes:
+        if len(self._body) > limit:
+            raise too_large(limit)
+        return self._body
+
+    def cancel_on_hang_up(self, streaming: bool) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    async def finish(self, reply: Reply) -> bool:
+        """Sends what is left of the reply, and returns whether the client has had all of it."""
+        return reply.stream is None or reply.attempt is None or reply.attempt.outcome == "ok"
+
+    def caused(self, error: Exception) -> bool:
+        """Whether an error is the client's own doing, and no failure of the call."""
+        return error is self.raised and not isinstance(error, GatewayError)
+
+
+def new_id() -> str:
+    return "req_" + secrets.token_hex(12)
+
+
+def new_call(
+    gateway: Gateway, call_id: str, route: ModelRoute, headers: Headers, scope: Mapping[str, Any], client: Client
+) -> Call:
+    record, method, query = Record(call_id, route.path, time.time()), scope["method"], scope.get("query_string", b"")
+    return Call(gateway, record, route, route, route.path, method, query, headers, scope, client)
+
+
+async def with_body(call: Call, raw: bytes) -> Call:
+    """The call with its body, model and choices, once the caller is known to be allowed them."""
+    large = len(raw) > _PARSE_IN_THREAD_ABOVE
+    return _checked(call, await asyncio.to_thread(_parse, call, raw) if large else _parse(call, raw))
+
+
+def parse_json(call: Call, raw: bytes) -> JsonBody:
+    content_type = call.headers.raw.get(b"content-type", b"")
+    charset = content_type_parameter(content_type, "charset") if b";" in content_type and not raw.isascii() else ""
+    return JsonBody.parse(raw, call.gateway.limits.nesting, charset)
+
+
+def too_large(limit: int, when: str = "") -> GatewayError:
+    return GatewayError(413, f"The body is larger than {limit} bytes{when} (limits.body_bytes).", code="limit_exceeded")
+
+
+def _parse(call: Call, raw: bytes) -> Body:
+    """curl and PowerShell label JSON as a form or as text, so the label decides only for multipart."""
+    content_type, wanted = call.headers.raw.get(b"content-type", b""), call.route.body
+    if content_type[:19].lower() == b"multipart/form-data":
+        if wanted == "json":
+            raise GatewayError(415, f"{call.path} takes JSON, not a form.", code="unsupported_media")
+        return FormBody(raw, content_type)
+    if wanted == "form":
+        raise GatewayError(415, f"{call.path} takes multipart/form-data.", code="unsupported_media")
+    if not call.route.gated and raw.lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe")[:1] != b"{":
+        return Body(raw, content_type)
+    return parse_json(call, raw)
+
+
+def _checked(call: Call, body: Body) -> Call:
+    route, record = call.route, call.record
+    model = body.get("model") if route.gated else _passthrough_model(call, body)
+    if not model and (route.needs_model or model not in (None, "")):
+        raise invalid("The body must name a `model`, as a string.", param="model")
+    model = model or ""
+    if type(model) is not str or len(model) > _LONGEST_MODEL_NAME:
+        raise invalid(f"`model` must be a string of at most {_LONGEST_MODEL_NAME} characters.", param="model")
+    stream = body.get("stream")
+    if stream is None:
+        stream = route.streams
+    elif type(stream) is not bool:
+        raise invalid("`stream` must be true or false.", param="stream")
+    record.requested_model = record.model = model
+    record.stream = stream
+    if model and not call.caller.may_use(model):
+        raise GatewayError(
+            403, f"This caller may not use the model {model!r}.", code="model_not_allowed", param="model"
+        )
+    call = replace(call, body=body, model=model, requested_model=model, stream=stream)
+    if not route.gated:
+        call.claim.slots = 0
+    elif route.operation.choices and body.views((*route.operation.choices, "prompt")):
+        _check_choices(body, route.operation.choices, call.gateway.limits.choices)
+        call.claim.slots = call.choices * call.prompts
+    return call
+
+
+def _passthrough_model(call: Call, body: Body) -> object:
+    named = [value for name, value in parse_qsl(call.query.decode("latin-1")) if name.casefold() == "model"]
+    if "model" in body:
+        named.append(body.get("model"))
+    if len(named) > 1:
+        raise invalid("The request must name `model` only once.", param="model")
+    return named[0] if named else None
+
+
+def _check_choices(body: Body, names: tuple[str, ...], limit: int) -> None:
+    for name in names:
+        count = body.get(name)
+        if count is not None and (type(count) is not int or count < 1):
+            raise invalid(f"`{name}` must be a positive integer.", param=name)
+        if count is not None and count > limit:
+            raise invalid(f"`{name}` is above {limit} (limits.choices).", code="limit_exceeded", param=name)
+    if len(set(map(body.get, names)) - {None}) > 1:
+        spelled = " and ".join(f"`{name}`" for name in sorted(names))
+        raise invalid(f"{spelled} differ, and servers disagree on which counts.", param=min(names))

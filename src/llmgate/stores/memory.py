@@ -1,0 +1,120 @@
+"""The stores of a gateway that has one worker."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from cachetools import TLRUCache
+
+from llmgate.backends.backend import Backend
+from llmgate.claim import Lease
+from llmgate.stores import Hold, MemoWatcher, Quota, Stores
+
+
+def local_stores() -> Stores:
+    return Stores(LocalSlots(), LocalHints(), LocalRates(), LocalMemos())
+
+
+class LocalSlots:
+    """With one worker, the scheduler's own count is the whole truth."""
+
+    async def acquire(self, lease: Lease, model: str | None, limit: int | None) -> int:
+        return lease.slots
+
+    def release(self, lease: Lease) -> None:
+        pass
+
+    def watch(self, freed: Callable[[Backend], None]) -> None:
+        pass
+
+
+class LocalHints:
+    """Two generations: when the young one is full, the old one goes.
+
+    A `cachetools` cache in its place costs a 400 KB request 6% more CPU (see docs/benchmarks.md).
+    """
+
+    def __init__(self, size: int = 100_000) -> None:
+        self._half = size // 2
+        self._young: dict[int, Mapping[str, float]] = {}
+        self._old: dict[int, Mapping[str, float]] = {}
+
+    def __len__(self) -> int:
+        return len(self._young) + len(self._old)
+
+    def get(self, key: int) -> Mapping[str, float] | None:
+        return self._young.get(key) or self._old.get(key)
+
+    def put(self, keys: Iterable[int], backend: str, stamp: float) -> None:
+        young, old, alone = self._young, self._old, {backend: stamp}
+        for key in keys:
+            others = young.get(key) or old.get(key)
+            # Keys that only this backend holds share one dict, which is never changed.
+            young[key] = alone if others is None or others.keys() == alone.keys() else {**others, backend: stamp}
+        if len(young) >= self._half:
+            self._young, self._old = {}, young
+
+
+class LocalRates:
+    def __init__(self) -> None:
+        self._counts: dict[str, tuple[int, float]] = {}
+        self._granted: set[Hold] = set()
+        self._sweep_at = 1024
+
+    async def reserve(self, hold: Hold) -> bool:
+        now = time.time()
+        hold.counts = {quota: self._count(quota, now) for quota in hold.amounts}
+        if any(hold.counts[quota][0] + amount > quota.limit for quota, amount in hold.amounts.items()):
+            return False
+        for quota, amount in hold.amounts.items():
+            count, resets = hold.counts[quota]
+            self._counts[quota.key] = hold.counts[quota] = count + amount, resets
+        self._granted.add(hold)
+        if len(self._counts) > self._sweep_at:
+            self._counts = {key: entry for key, entry in self._counts.items() if entry[0] and entry[1] > now}
+            self._sweep_at = 2 * len(self._counts) + 1024
+        return True
+
+    def settle(self, hold: Hold, used: Mapping[Quota, int]) -> None:
+        if hold not in self._granted:
+            return
+        self._granted.remove(hold)
+        now = time.time()
+        for quota, amount in hold.amounts.items():
+            count, resets = self._count(quota, now)
+            change = (used.get(quota, amount) if quota.seconds else 0) - amount
+            if change > 0 or resets == hold.counts[quota][1]:
+                self._counts[quota.key] = count + change, resets
+
+    def _count(self, quota: Quota, now: float) -> tuple[int, float]:
+        entry = self._counts.get(quota.key)
+        return entry if entry is not None and entry[1] > now else (0, now + (quota.seconds or math.inf))
+
+
+class LocalMemos:
+    def __init__(self, size: int = 100_000) -> None:
+        self._permanent: dict[str, bytes] = {}
+        self._expiring: TLRUCache[str, tuple[bytes, float]] = TLRUCache(size, lambda key, memo, now: now + memo[1])
+        self._changed: MemoWatcher = lambda key, value: None
+
+    async def get(self, key: str) -> bytes | None:
+        memo = self._expiring.get(key)
+        return memo[0] if memo else self._permanent.get(key)
+
+    async def put(self, key: str, value: bytes | None, seconds: float | None = None) -> None:
+        self._expiring.pop(key, None)
+        if value is None:
+            if self._permanent.pop(key, None) is not None:
+                self._changed(key, None)
+        elif seconds is None:
+            self._permanent[key] = value
+            self._changed(key, value)
+        else:
+            self._expiring[key] = value, seconds
+
+    def watch(self, changed: MemoWatcher) -> None:
+        self._changed = changed
+        for key, value in self._permanent.items():
+            changed(key, value)

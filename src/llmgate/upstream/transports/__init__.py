@@ -1,0 +1,1 @@
+"""The ways to reach a backend, each behind the `Transport` protocol."""
