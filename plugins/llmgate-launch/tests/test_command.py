@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from llmgate import cli
-from llmgate.config import read_config
+from llmgate.config.file import read_config
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ class ReplicaManager:
         async with self._lock:
             for spec in specs:
                 spec.invocation(self._gateway.directory, port=0)
+                self._gateway.pool.check(spec.backend("not-running"))
                 if (other := self._gateway.pool.get(spec.name)) and other not in self.replicas:
                     raise ConfigError(f"a backend is already named {spec.name!r}. Give the server another `name`.")
             if not self._specs:
@@ -46,9 +47,7 @@ class ReplicaManager:
             del self._specs[id(plugin)]
             if self._specs:
                 return
-            for backend in self.replicas:
-                if backend in self._gateway.pool:
-                    self._gateway.pool.remove(backend)
+            self._gateway.pool.sync(self, [])
             for task in (tasks := [self._maintenance, *self._replica_tasks]):
                 if not task.cancelling():
                     task.cancel()
@@ -63,17 +62,19 @@ class ReplicaManager:
         self._chain, pool = self._gateway.plugins, self._gateway.pool
         listed = (self._specs.get(id(plugin.instance), ()) for plugin in self._gateway.plugins)
         wanted = {spec.identity: spec for specs in listed for spec in specs}
-        for backend, replica in self.replicas.items():
-            if backend in pool and replica.identity in wanted:
-                replica.update(wanted.pop(replica.identity))
-            elif backend in pool:
-                pool.remove(backend)
+        ours = pool.owned(self)
+        kept = [backend for backend in ours if self.replicas[backend].identity in wanted]
+        for replica in map(self.replicas.__getitem__, kept):
+            replica.update(wanted.pop(replica.identity))
+        added = []
         for spec in wanted.values():
-            if self._gateway.running and pool.get(spec.name):  # It is too late to refuse the reload.
+            if self._gateway.running and pool.get(spec.name) not in (None, *ours):  # Too late to refuse the reload.
                 logger.error("Server %r is left out, since another backend has its name.", spec.name)
-                continue
-            replica = Replica(spec, self._gateway, self._shared)
-            self.replicas[pool.add(replica.backend, State.COLD)] = replica
+            else:
+                added.append(Replica(spec, self._gateway, self._shared))
+        pool.sync(self, [*kept, *(replica.backend for replica in added)], State.COLD)
+        for replica in added:
+            self.replicas[replica.backend] = replica
             self._replica_tasks.add(task := asyncio.create_task(self._manage(replica)))
             task.add_done_callback(self._replica_tasks.discard)
 

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
-
-from llmgate import Backend, BackendError, Pool
+from llmgate import Backend, BackendError, Failure, Pool, Probe
 
 NO_ANSWER = "nothing answered on 127.0.0.1 at its {port}"
 _TIMEOUT = 30  # SGLang's /health generates a token.
@@ -24,18 +21,10 @@ async def why_not_ready(pool: Pool, backend: Backend, path: str | None) -> str:
 
 async def stated_slots(pool: Pool, backend: Backend) -> int | None:
     """Asked here, and not left to `health`, because waiting calls are let in the moment that the server is ready."""
-    slots = (await _ask(pool, backend, "/props")).get("total_slots")
-    if slots is None:
-        with contextlib.suppress(KeyError, TypeError):
-            ranks = (await _ask(pool, backend, "/v1/loads?include=core"))["loads"]
-            slots = sum(rank["max_running_requests"] for rank in ranks)
-    return slots if type(slots) is int and slots > 0 else None
-
-
-async def _ask(pool: Pool, backend: Backend, path: str) -> dict[str, Any]:
-    """No answer at all raises `BackendError`, since it does not show that there is no limit."""
-    reply = await pool.fetch(backend, path, timeout=_TIMEOUT)
-    with contextlib.suppress(ValueError):
-        if reply.status == 200 and isinstance(document := reply.json(), dict):
-            return document
-    return {}
+    try:
+        slots: int | None = (await Probe(pool, backend, _TIMEOUT).discover()).get("slots")
+    except BackendError as error:
+        if error.failure is not Failure.MISCONFIGURED:
+            raise  # No answer at all does not show that there is no limit.
+        return None
+    return slots

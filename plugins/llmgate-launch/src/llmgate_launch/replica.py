@@ -15,6 +15,7 @@ from llmgate import (
     Failure,
     Gateway,
     NoBackendError,
+    Retry,
     State,
     UpstreamRequest,
     UpstreamResponse,
@@ -43,7 +44,7 @@ class Replica:
         self._found_down: tuple[float, str] | None = None
         """Set if the pool found the running server down: when its grace period ends, and the cause."""
         self._changed = asyncio.Event()
-        gateway.pool.learn(self.backend, kind=spec.likely_kind, slots=self.status.slots)
+        gateway.pool.learn(self.backend, kind=spec.likely_kind(gateway.pool), slots=self.status.slots)
 
     @property
     def running(self) -> bool:
@@ -142,16 +143,14 @@ class Replica:
                     await self._changed.wait()
         except TimeoutError:
             message = f"Backend {self.name!r} was still {self.status.phase} after {timeout:g} s."
-            raise NoBackendError(message, code="queue_timeout") from None
+            raise NoBackendError(message, code="queue_timeout", retry=Retry.OTHER_MODEL | Retry.WAIT) from None
         finally:
             self._waiting -= 1
             call.lease.waited += monotonic() - began
 
     def _unavailable(self, failure: Failure, why: str) -> BackendError:
         message = f"Backend {self.name!r} {why}."
-        error = BackendError(failure, message, status=503, code="launch_failed", retry_after=1)
-        error.backend = self.backend
-        return error
+        return BackendError(failure, message, status=503, code="launch_failed", retry_after=1, backend=self.backend)
 
     def _notify(self) -> None:
         self._changed.set()
@@ -164,13 +163,10 @@ class Replica:
 
     def _reconfigure_backend(self) -> None:
         pool, backend = self.gateway.pool, self.backend
-        if backend in pool:
-            pool.reconfigure(backend, self._backend())
-        else:
-            backend.adopt(self._backend())
+        pool.reconfigure(backend, self._backend())
         # The same command will state the same slots when it next runs.
         slots = self.status.slots if self.status.port else backend.slots or 1
-        pool.learn(backend, slots=slots, kind=backend.kind or self.spec.likely_kind)
+        pool.learn(backend, slots=slots, kind=backend.kind or self.spec.likely_kind(pool))
 
 
 class _StoppedTransport:

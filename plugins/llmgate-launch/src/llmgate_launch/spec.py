@@ -12,12 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llmgate import Backend, ConfigError
+from llmgate import Backend, ConfigError, Pool
 from llmgate_launch import environment
 from llmgate_launch.options import Device, Server
-
-# A server that is not running cannot say what it is, and its kind decides which routes may start it.
-_KINDS = {"llama-server": "llama.cpp", "vllm": "vllm", "sglang": "sglang", "ollama": "ollama"}
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,10 +39,10 @@ class Spec:
         """What its process has to itself. The name is one, so that a changed server waits for the old one's memory."""
         return [digest("name", self.name), *(digest("device", device) for device in self.devices)]
 
-    @property
-    def likely_kind(self) -> str | None:
+    def likely_kind(self, pool: Pool) -> str | None:
+        """A server that is not running cannot say what it is, and its kind decides which routes may start it."""
         words = (re.split(r"[\\/]", word)[-1].partition(".")[0] for word in self.command[:4])  # After a runner.
-        return next((_KINDS[word] for word in words if word in _KINDS), None)
+        return next((name for word in words for name, kind in pool.kinds.items() if word in kind.programs), None)
 
     @property
     def secrets(self) -> list[str]:

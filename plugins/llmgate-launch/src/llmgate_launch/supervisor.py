@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from llmgate import BackendError, ConfigError, State
+from llmgate import BackendError, ConfigError, State, backoff
 from llmgate_launch import readiness
 from llmgate_launch.process import Process
 from llmgate_launch.shared_state import POLL_SECONDS
@@ -188,7 +188,7 @@ class Supervisor:
 
     async def _back_off(self, process: Process, error: Exception) -> None:
         failures, problem = self._status.failures + 1, str(error)
-        pause = min(self._replica.spec.server.restart_pause * 2 ** min(failures - 1, 20), MAX_PAUSE)
+        pause = backoff(failures - 1, self._replica.spec.server.restart_pause, MAX_PAUSE)
         if not isinstance(error, ServerError):
             problem = f"could not be run ({problem.rstrip('.')})"
             self._publish(failed_to_start_at=monotonic())

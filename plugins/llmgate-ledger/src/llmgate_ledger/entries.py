@@ -10,7 +10,6 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from llmgate import Attempt, Call, Usage
-from llmgate.protocol import GENERIC
 from llmgate_ledger.pricing import Policy, Pricing, only_model
 
 _LONGEST_NAME = 400
@@ -78,9 +77,9 @@ def _attempt_cost(
     output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
     rate = None if free or attempt.outcome == "failed" else pricing.rate(*names)
     # The backend reports the usage, and its owner may profit from a higher count.
-    countable = call.route.dialect is not GENERIC and call.get("best_of") in (None, 1)
-    cap = billable(served, attempt.task) if billable and countable else None
-    allowed = cap * call.choices * call.prompts if cap else output
+    answers = call.most_answers
+    cap = billable(served, attempt.task) if billable else None
+    allowed = cap * answers if cap and answers is not None else output
     cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.

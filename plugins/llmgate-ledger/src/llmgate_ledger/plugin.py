@@ -113,8 +113,7 @@ class Ledger:
             return
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
         reservation: Reservation | None = call.shared.get(_RESERVATION)
-        told_to_wait = call.claim.task and record.status in (429, 503)
-        if not told_to_wait or record.attempts or (reservation and reservation.may_hold_funds):
+        if not record.postponed or record.attempts or (reservation and reservation.may_hold_funds):
             self._running_service().add_entry(entry_of(call, record.outcome, self.pricing, _billable(call)))
 
     @hookimpl
@@ -133,7 +132,7 @@ class Ledger:
         effect = "callers with a balance or a budget cannot use it" if self.pricing.limits_anyone else "it is free"
         unpriced = [model for model in gateway.pool.models() if self.pricing.rate(*gateway.pool.names(model)) is None]
         warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
-        if gateway.pool and all(backend.known for backend in gateway.pool):
+        if gateway.pool and all(backend.models_known for backend in gateway.pool):
             names = {name for model in gateway.pool.models() for name in gateway.pool.names(model)}
             unused = self.pricing.unused(names)
             warnings += [f"the price for {name!r} fits no model. Prices go by the pool's names." for name in unused]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Reply
+from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Once, Reply, Retry
+from llmgate.protocol import BYTES_PER_TOKEN
 from llmgate_ledger.accounts import Limit
 from llmgate_ledger.entries import month_of, storable
 from llmgate_ledger.pricing import Pricing, only_model
@@ -14,10 +14,6 @@ from llmgate_ledger.reserving import FundsRequest
 from llmgate_ledger.service import Service
 
 MOST_TOKENS = 1_000_000_000
-# The core's estimate is a token for every 4 bytes. Digits and rare scripts can take one for each.
-_BYTES_PER_TOKEN = 4
-# These refuse a cap that does not fit in the context beside the prompt, and with no cap they stop at its end.
-_BOUND_BY_CONTEXT = ("vllm", "sglang")
 
 
 class Reservation:
@@ -26,10 +22,9 @@ class Reservation:
         self._pricing = pricing
         self._service = service
         self._max_tokens = min(call.max_tokens or max_output, MOST_TOKENS)
-        self._caps: dict[str, int | None] = {}
+        self._caps: Once[int | None] = Once()
         """By model. Where output is free there is none."""
         self.may_hold_funds = False
-        self._lock = asyncio.Lock()
 
     async def reserve(self) -> None:
         pool = self._call.gateway.pool
@@ -46,31 +41,32 @@ class Reservation:
                 reply = await stack.enter_async_context(call_next(call if cap is None else call.with_max_tokens(cap)))
             except BackendError as error:
                 ours = cap is not None and call.max_tokens is None
-                if not (ours and error.failure is Failure.OVERFLOW and backend.kind in _BOUND_BY_CONTEXT):
+                if not (ours and error.failure is Failure.OVERFLOW and backend.server_kind.refuses_cap_past_context):
                     raise
                 reply = await stack.enter_async_context(call_next(call))  # Less room is left than the cap allows.
             yield reply
 
     def billable(self, model: str, task: str | None) -> int | None:
         """The most tokens to pay for in each answer. A task may join a try that began when the funds allowed more."""
-        cap = self._caps.get(model)
+        cap = self._caps.results.get(model)
         return self._max_tokens if cap and task else cap
 
     async def _cap(self, model: str) -> int | None:
         """A fallback has a price of its own, so the reservation may have to grow."""
-        async with self._lock:
-            if model not in self._caps:
-                request = self._funds_request(model)
-                tokens = await self._reserve_tokens(request) if request.cost(request.max_tokens) else None
-                self._caps[model] = tokens if request.per_token else None
-        return self._caps[model]
+
+        async def reserve() -> int | None:
+            request = self._funds_request(model)
+            tokens = await self._reserve_tokens(request) if request.cost(request.max_tokens) else None
+            return tokens if request.per_token else None
+
+        return await self._caps(model, reserve)
 
     async def _reserve_tokens(self, request: FundsRequest) -> int:
         self.may_hold_funds = True
         grant = await self._service.reserve(request)
         if grant.tokens is None:
             refusal = self._refusal(request, grant.tightest)
-            self.may_hold_funds = request.has_other_ballots or refusal.status != 429
+            self.may_hold_funds = request.has_other_ballots or not refusal.retry & Retry.WAIT
             raise refusal
         return grant.tokens
 
@@ -88,20 +84,23 @@ class Reservation:
             caller=storable(call.caller.name),
             policy=self._pricing.policy(call.caller.name),
             month=month_of(call.record.started),
-            prompt=estimate.prompt_tokens * _BYTES_PER_TOKEN * max(rate.input, rate.cached_input),
+            # Digits and rare scripts can take a token for each byte.
+            prompt=estimate.prompt_tokens * BYTES_PER_TOKEN * max(rate.input, rate.cached_input),
             per_token=answers * rate.output,
             min_tokens=self._max_tokens if stated else 1,
             max_tokens=self._max_tokens,
             can_wait=call.claim.background,
-            has_other_ballots=call.claim.copies > 1 and bool(self._caps),
+            has_other_ballots=call.claim.copies > 1 and bool(self._caps.results),
         )
 
     def _refusal(self, request: FundsRequest, limit: Limit) -> GatewayError:
         show = self._pricing.show
         if request.can_wait and request.tokens_for(limit.funds) is not None:
             message = f"Running calls have reserved {show(limit.reserved)} of the {limit.name}."
-            code = "fallback_funds_reserved" if self._caps else "funds_reserved"
-            return GatewayError(429, message, code=code, retry_after=1)
+            code, retry = "funds_reserved", Retry.WAIT
+            if self._caps.results:  # A timed retry would hold funds at the first model again.
+                code, retry = "fallback_funds_reserved", Retry.AFTER_OTHER_CALLS
+            return GatewayError(429, message, code=code, retry=retry, retry_after=1)
         if limit.name == "balance":
             code, funds, remedy = "insufficient_balance", f"the balance is {show(limit.funds)}", "Top up"
         else:

@@ -9,21 +9,16 @@ from collections import Counter
 
 import anyio
 
-from llmgate import BackendError, Caller, Claim, Failure, Gateway, GatewayError
+from llmgate import BackendError, Caller, Claim, Failure, Gateway, GatewayError, Retry, backoff
 from llmgate_batch.batches.job_store import JobStore
 from llmgate_batch.batches.jsonl import InputLine
 from llmgate_batch.batches.objects import Batch
 from llmgate_batch.batches.output import LineResult, from_error, from_reply
-from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 10
-_TRANSIENT = (Failure.BUSY, Failure.UNREACHABLE, Failure.PATH, Failure.DIED)
-_FALLBACK_FUNDS = "fallback_funds_reserved"
-# A line that ends may free what these wait for.
-_HELD_BY_OTHER_CALLS = ("funds_reserved", _FALLBACK_FUNDS, "rate_limit_exceeded")
 _MOST_SERVER_CRASHES = 3
 _TRIES_IN_A_ROUND = 2
 
@@ -77,9 +72,9 @@ class Executor:
             except GatewayError as error:
                 if isinstance(error, BackendError) and error.failure is Failure.DIED:
                     self._server_crashes[line.number] += 1
-                if self._server_crashes[line.number] == _MOST_SERVER_CRASHES or not _is_transient(error):
+                if self._server_crashes[line.number] == _MOST_SERVER_CRASHES or not error.retry & Retry.WAIT:
                     return from_error(line.custom_id, request_id, error)
-                if _waits_for_other_calls(error) and self._answered > answered_before:
+                if Retry.AFTER_OTHER_CALLS in error.retry and self._answered > answered_before:
                     continue  # What it waits for may have come free while it was being refused.
                 if tries + 1 >= _TRIES_IN_A_ROUND and not self._in_flight[line.model_checksum]:
                     self._postponed[line.model_checksum] = error
@@ -94,7 +89,9 @@ class Executor:
         self._in_flight[line.model_checksum] += 1
         try:
             async with self._gateway.submit(path, line.body, caller=self.owner, headers=headers, claim=claim) as reply:
-                result = await from_reply(line.custom_id, request_id, reply)
+                result = await from_reply(
+                    line.custom_id, request_id, reply, self._gateway.route(self._batch.endpoint).dialect
+                )
             self._answered += 1
             return result
         finally:
@@ -112,8 +109,8 @@ class Executor:
     async def _back_off(self, error: GatewayError, tries: int) -> None:
         self.note = error.summary or error.message
         # Not the whole of a long Retry-After: a limit may be raised meanwhile.
-        seconds = min(max(error.retry_after or 0, _FIRST_PAUSE * 2 ** min(tries, 10)), _LONGEST_PAUSE)
-        if not _waits_for_other_calls(error):
+        seconds = max(min(error.retry_after or 0, _LONGEST_PAUSE), backoff(tries, _FIRST_PAUSE, _LONGEST_PAUSE))
+        if Retry.AFTER_OTHER_CALLS not in error.retry:
             return await anyio.sleep(seconds)
         while True:
             with anyio.move_on_after(seconds):
@@ -121,16 +118,5 @@ class Executor:
                     await self._line_ended.wait()
                 return
             # Its try at the first model would hold funds again, and keep a running line from the fallback in turn.
-            if error.code != _FALLBACK_FUNDS or not self._in_flight.total():
+            if Retry.LATER in error.retry or not self._in_flight.total():
                 return
-
-
-def _waits_for_other_calls(error: GatewayError) -> bool:
-    return error.code in _HELD_BY_OTHER_CALLS and not isinstance(error, BackendError)
-
-
-def _is_transient(error: GatewayError) -> bool:
-    """Whether the same line may succeed later."""
-    if isinstance(error, BackendError):
-        return error.failure in _TRANSIENT or (error.code, error.status) == (NOT_SUBMITTED, 503)
-    return error.status in (429, 503)

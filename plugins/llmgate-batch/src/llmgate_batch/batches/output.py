@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.json import encode
 
 from llmgate import GatewayError, Reply
-from llmgate.protocol import loads
+from llmgate.protocol import OPENAI, Dialect, loads
 from llmgate_batch.batches.objects import Problem, new_id
 
 
@@ -18,20 +18,20 @@ class LineResult(NamedTuple):
     """Input, the cached part of it, output, and the reasoning part of that."""
 
 
-async def from_reply(custom_id: str, request_id: str, reply: Reply) -> LineResult:
+async def from_reply(custom_id: str, request_id: str, reply: Reply, dialect: Dialect) -> LineResult:
     raw = reply.body or b"".join([event.raw async for event in reply.events()])
     try:
         body = loads(raw)
     except ValueError:
         body = raw.decode(errors="replace")
     response = {"status_code": reply.status, "request_id": request_id, "body": body}
-    return LineResult(reply.status < 400, _line(custom_id, response, None), _tokens(body))
+    usage = dialect.usage_of(raw)
+    tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.reasoning_tokens
+    return LineResult(reply.status < 400, _line(custom_id, response, None), tokens)
 
 
 def from_error(custom_id: str, request_id: str, error: GatewayError) -> LineResult:
-    kind = "invalid_request_error" if error.status < 500 else "server_error"
-    body = {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
-    response = {"status_code": error.status, "request_id": request_id, "body": body}
+    response = {"status_code": error.status, "request_id": request_id, "body": OPENAI.error_body(error)}
     return LineResult(False, _line(custom_id, response, None))
 
 
@@ -45,18 +45,3 @@ def _line(custom_id: str, response: object, error: object) -> bytes:
     for separator in () if line.isascii() else "\x85\u2028\u2029":
         line = line.replace(separator.encode(), b"\\u%04x" % ord(separator))
     return line + b"\n"
-
-
-def _tokens(body: Any) -> tuple[int, int, int, int]:
-    def count(*path: str) -> int:
-        value = body
-        for name in ("usage", *path):
-            value = value.get(name) if isinstance(value, dict) else None
-        return value if type(value) is int and 0 <= value < 1 << 40 else 0
-
-    return (
-        count("prompt_tokens") or count("input_tokens"),
-        count("prompt_tokens_details", "cached_tokens") or count("input_tokens_details", "cached_tokens"),
-        count("completion_tokens") or count("output_tokens"),
-        count("completion_tokens_details", "reasoning_tokens") or count("output_tokens_details", "reasoning_tokens"),
-    )

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-import multipart  # type: ignore[import-untyped]
+import multipart
 from starlette.requests import Request
 
 from llmgate import GatewayError

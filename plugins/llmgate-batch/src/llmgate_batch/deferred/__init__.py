@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,12 @@ from llmgate import (
     CallNext,
     ConfigError,
     Count,
-    Failure,
     Gateway,
     GatewayError,
     NoBackendError,
     Reply,
     Replying,
+    Retry,
     Seconds,
     Stage,
     checked,
@@ -31,7 +31,7 @@ from llmgate_batch.deferred.job import NOT_SUBMITTED, Backoff
 from llmgate_batch.deferred.journal import Journal
 from llmgate_batch.deferred.openai import OpenAIProvider
 from llmgate_batch.deferred.provider import Provider
-from llmgate_batch.deferred.transport import DeferredTransport, tracking_line, with_call_header
+from llmgate_batch.deferred.transport import NOTE, DeferredTransport, Submission
 
 _ROUTES = ("chat", "completions", "embeddings", "responses")
 
@@ -40,7 +40,7 @@ class Deferred:
     """Adds a backend that gathers calls into a provider's batch jobs, for calls that ask for its `tier` tag."""
 
     # Just inside the heartbeat: a deadline covers a whole vote, and `models` sees the names that `prefix` made.
-    stage = Stage.HEARTBEAT
+    stage = Stage.HEARTBEAT.after
 
     @checked
     def __init__(
@@ -98,8 +98,16 @@ class Deferred:
         journal = Journal(gateway.directory / (self._folder or "llmgate-deferred"), self._backend.name, self._keep)
         batcher = Batcher(self._provider, journal, self._limits, self._backoff)
         async with aclosing(self._provider), journal.opened(), batcher.opened():
-            with self._added_to_pool(gateway, batcher):
+            try:
+                gateway.pool.sync(self, [self._backend])
+            except ConfigError:
+                name = self._backend.name
+                raise ConfigError(f"there are two backends named {name!r}. Set `backend` to another name.") from None
+            self._transport.batcher = batcher
+            try:
                 yield
+            finally:
+                self._transport.batcher = None
 
     @hookimpl
     def backends(self) -> list[Backend]:
@@ -127,7 +135,7 @@ class Deferred:
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        return self._without_failover(call, call_next) if backend.name == self._backend.name else call_next(call)
+        return self._only_once(call, call_next) if backend.name == self._backend.name else call_next(call)
 
     @hookimpl
     def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -144,25 +152,28 @@ class Deferred:
     def _no_backend_error(self, call: Call) -> GatewayError:
         name = call.requested_model[:200]
         others = [backend for backend in call.gateway.pool if not _is_deferred(backend)]
-        if not call.model or any(backend.serves(call.model) or not backend.known for backend in others):
+        if not call.model or any(backend.serves(call.model) or not backend.models_known for backend in others):
             return NoBackendError(f"No backend for {name!r} is live, other than a batch provider.")
+        retry = Retry.OTHER_MODEL
         if not call.route.gated:
-            return GatewayError(404, f"A batch provider has no route {call.path}.", code="route_not_found")
+            return GatewayError(404, f"A batch provider has no route {call.path}.", code="route_not_found", retry=retry)
         message = f"The model {name!r} is served only in batches. GET /v1/models lists the name to ask for."
-        return GatewayError(404, message, code="model_not_found", param="model")
+        return GatewayError(404, message, code="model_not_found", param="model", retry=retry)
 
     @asynccontextmanager
-    async def _without_failover(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    async def _only_once(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        submission = Submission(call, self._backend.name)
         try:
-            async with AsyncExitStack() as stack:
-                with tracking_line(with_call_header(call, self._backend.name)) as marked:
-                    reply = await stack.enter_async_context(call_next(marked))
+            async with call_next(call.with_notes(**{NOTE: submission})) as reply:
                 yield reply
         except BackendError as error:
-            error.failure = Failure.REJECTED  # The one class that `failover` never retries.
+            # A job that was submitted may have been paid for, so it is never tried again.
+            error.retry = Retry.LATER if (error.code, error.status) == (NOT_SUBMITTED, 503) else Retry.NEVER
             if error.code != NOT_SUBMITTED:
                 error.headers["x-should-retry"] = "false"
             raise
+        finally:
+            submission.correct_attempt()
 
     @asynccontextmanager
     async def _with_deadline(self, call: Call, whole: Call, call_next: CallNext) -> AsyncIterator[Reply]:
@@ -183,25 +194,6 @@ class Deferred:
         tags = tuple(tag for tag in call.notes["prefix_tags"] if tag != self._tier)
         return call.as_fallback(model).with_notes(prefix_tags=tags)
 
-    @contextmanager
-    def _added_to_pool(self, gateway: Gateway, batcher: Batcher) -> Iterator[None]:
-        """A reload starts this plugin before it stops the one that it replaces, and may yet be called off."""
-        pool, old = gateway.pool, gateway.pool.get(self._backend.name)
-        if old is not None:
-            if not _is_deferred(old) or any(plugin.instance is self for plugin in gateway.plugins):
-                raise ConfigError(f"there are two backends named {old.name!r}. Set `backend` to another name.")
-            pool.remove(old)
-        self._transport.batcher = batcher
-        pool.add(self._backend)
-        try:
-            yield
-        finally:
-            self._transport.batcher = None
-            if self._backend in pool:
-                pool.remove(self._backend)
-                if old is not None and old.options["transport"].batcher is not None:
-                    pool.add(old)
-
 
 def _is_deferred(backend: Backend) -> bool:
-    return isinstance(backend.options["transport"], DeferredTransport)
+    return isinstance(backend.transport, DeferredTransport)

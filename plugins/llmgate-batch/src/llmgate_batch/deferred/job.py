@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 
 import anyio
 
+from llmgate import backoff
 from llmgate_batch.deferred.journal import Journal, JournalEntry
 from llmgate_batch.deferred.provider import Progress, Provider, ProviderError, Result
 from llmgate_batch.storage import StoreError
@@ -34,7 +35,7 @@ class Backoff(NamedTuple):
     longest: float
 
     def delays(self) -> Iterator[float]:
-        return (min(self.first * 1.5 ** min(step, 100), self.longest) for step in itertools.count())
+        return (backoff(step, self.first, self.longest, 1.5) for step in itertools.count())
 
 
 @dataclass(eq=False)

@@ -4,51 +4,40 @@ from __future__ import annotations
 
 import asyncio
 import hashlib
-import json
-import secrets
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from msgspec.json import encode
 
-from llmgate import BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
-from llmgate.protocol import SSE, completion_events, loads
+from llmgate import Attempt, BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
+from llmgate.protocol import SSE, loads
 from llmgate_batch.deferred.batcher import Batcher, LineAssignment
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
-from llmgate_batch.deferred.responses import response_events
 
-# Tells the transport what a request does not: the route, and whose Idempotency-Key it has. It goes no further.
-_CALL_HEADER = "x-llmgate-deferred"
-_assignment: ContextVar[LineAssignment] = ContextVar("assignment")
+NOTE = "deferred"
 
 
-def with_call_header(call: Call, backend: str) -> Call:
-    sender = None
-    if key := call.headers.get("idempotency-key", "").strip():
-        # A vote's ballots may be the same to the byte, and each must still be a line of its own.
-        copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
-        copies[call.body.raw] += 1
-        sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_caps")]
-    return call.with_backend_headers({_CALL_HEADER: json.dumps([call.route.path, call.max_tokens_fields, sender])})
+class Submission(LineAssignment):
+    """What the plugin tells its transport about one attempt, in the call's notes."""
 
+    def __init__(self, call: Call, backend: str) -> None:
+        super().__init__()
+        self.attempt: Attempt | None = None
+        self.sender: list[Any] | None = None
+        """Whose Idempotency-Key the request has."""
+        if key := call.headers.get("idempotency-key", "").strip():
+            # A vote's ballots may be the same to the byte, and each must still be a line of its own.
+            copies: Counter[bytes] = call.shared.setdefault("deferred.copies", Counter())
+            copies[call.body.raw] += 1
+            self.sender = [backend, call.caller.name, key, copies[call.body.raw], call.notes.get("deferred_caps")]
 
-@contextmanager
-def tracking_line(call: Call) -> Iterator[Call]:
-    """Records on the call's attempt which line of a job it got. An attempt that got none used no tokens."""
-    mark, token = secrets.token_hex(8), _assignment.set(assignment := LineAssignment())
-    try:
-        yield call.with_claim(task=mark)
-    finally:
-        _assignment.reset(token)
-        for attempt in call.record.attempts:
-            if attempt.task == mark:
-                attempt.task = call.claim.task or assignment.line
-                if assignment.line is None:
-                    attempt.usage = Usage()
+    def correct_attempt(self) -> None:
+        """Records which line of a job the attempt got. One that got none used no tokens."""
+        if self.attempt is not None:
+            self.attempt.task = self.attempt.task or self.line
+            if self.line is None:
+                self.attempt.usage = Usage()
 
 
 class DeferredTransport:
@@ -58,12 +47,14 @@ class DeferredTransport:
         self.batcher: Batcher | None = None
 
     async def send(self, request: UpstreamRequest) -> UpstreamResponse:
-        header = request.headers.get(_CALL_HEADER.encode())
-        if header is None or self.batcher is None:
+        call = request.call
+        if call is None or NOTE not in call.notes or self.batcher is None:
             # It was waiting in the queue under another configuration when this backend came.
             raise BackendError(Failure.MISCONFIGURED, "it takes only calls that ask for a batch")
-        parsed = await asyncio.to_thread(_DeferredRequest, header, request.body)
-        result = await self.batcher.answer(parsed.path, parsed.model, parsed.body, parsed.key, _assignment.get())
+        submission: Submission = call.notes[NOTE]
+        submission.attempt = request.attempt
+        parsed = await asyncio.to_thread(_DeferredRequest, call, submission.sender, request.body)
+        result = await self.batcher.answer(parsed.path, parsed.model, parsed.body, parsed.key, submission)
         if result.status >= 300 or result.body.get("error"):
             raise _failure(result)
         return await asyncio.to_thread(parsed.answer, result.body)
@@ -73,29 +64,26 @@ class DeferredTransport:
 
 
 class _DeferredRequest:
-    def __init__(self, header: bytes, raw: bytes) -> None:
-        self.path, caps, sender = json.loads(header)
+    def __init__(self, call: Call, sender: list[Any] | None, raw: bytes) -> None:
+        self._dialect, self.path = call.route.dialect, call.route.upstream or call.route.path
         fields = loads(raw)
         self._stream, options = fields.pop("stream", False), fields.pop("stream_options", None)
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
         self.model, self.body = fields["model"], encode(fields)
         # With the body in it, a key that is used again for another request cannot get this one's answer.
         # A ledger sets the caps by what funds are left, so a retry's may differ. The client's own are in `sender`.
-        uncapped = {name: value for name, value in fields.items() if name not in caps}
+        uncapped = {name: value for name, value in fields.items() if name not in call.max_tokens_fields}
         identity = encode([sender, self.path, uncapped], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
 
     def answer(self, body: dict[str, Any]) -> _BufferedResponse:
-        if not self._stream or self.path == "/v1/embeddings":
-            return _BufferedResponse("application/json", encode(body))
         try:
-            if self.path == "/v1/responses":
-                events = list(response_events(body))
-            else:
-                events = list(completion_events(body, include_usage=self._include_usage))
+            events = self._dialect.as_events(body, include_usage=self._include_usage) if self._stream else None
+            if events is not None:
+                return _BufferedResponse(SSE, b"".join(event.raw for event in events))
         except (TypeError, AttributeError):
             raise BackendError(Failure.REJECTED, "its result is malformed", status=502, code="batch_failed") from None
-        return _BufferedResponse(SSE, b"".join(event.raw for event in events))
+        return _BufferedResponse("application/json", encode(body))
 
 
 class _BufferedResponse:

@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from llmgate import Call, Caller, Claim, ConfigError, Gateway, GatewayError, Reply
-from llmgate.protocol import Event, assemble_completion
+from llmgate.protocol import CHAT, Event, assemble_completion
 from llmgate_mesh.client import MIB
 from llmgate_mesh.gateway.backend import RouteBackend
 from llmgate_mesh.gateway.bans import deterministic
@@ -65,7 +65,7 @@ class AuditLog:
             raise ConfigError(f"audit_file cannot be written: {error.strerror}.") from None
 
     def should_sample(self, call: Call) -> bool:
-        chosen = call.route.name == "chat" and call.caller.name != AUDITOR and self._random.random() < self._rate
+        chosen = call.route.operation is CHAT and call.caller.name != AUDITOR and self._random.random() < self._rate
         return chosen and call.choices == 1 and deterministic(call)
 
     async def sample(self, call: Call, backend: RouteBackend, reply: Reply) -> Reply:

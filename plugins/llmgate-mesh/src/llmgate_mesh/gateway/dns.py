@@ -18,7 +18,7 @@ import dns.nameserver
 import dns.resolver
 
 from llmgate import Backend, ConfigError, Gateway, Seconds, checked, fan_out, hookimpl
-from llmgate_mesh.gateway.roster import Roster
+from llmgate_mesh.gateway.pool_sync import PoolSync
 from llmgate_mesh.network import addresses_of
 from llmgate_mesh.topology import digest, host_port
 
@@ -69,26 +69,23 @@ class Dns:
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        known = gateway.stores.kept.setdefault("mesh.dns", {})
+        known, sync = gateway.stores.kept.setdefault("mesh.dns", {}), PoolSync(self)
 
         async def refresh() -> None:
             if servers := await self._try_look_up():
                 known[self._url] = servers
             self._servers = known.get(self._url, [])
-            Roster.of(gateway).want(self, [self._backend(server, gateway) for server in self._servers])
+            sync(gateway.pool, [self._backend(server, gateway) for server in self._servers])
 
         async def refresh_loop() -> None:
             while True:
                 await asyncio.sleep(self._interval)
                 await refresh()
 
-        try:
-            await refresh()
-            async with fan_out() as tasks:
-                tasks.start_soon(refresh_loop)
-                yield
-        finally:
-            Roster.of(gateway).withdraw(self)
+        await refresh()
+        async with fan_out() as tasks:
+            tasks.start_soon(refresh_loop)
+            yield
 
     @hookimpl
     def status(self) -> dict[str, Any]:
