@@ -41,3 +41,6 @@ nav:
       - hooks.md
       - python.md
       - http.md
+      - glossary.md
+  - Contributing:
+      - code.md
