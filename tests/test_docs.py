@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import tomllib
+from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,8 +28,17 @@ from llmgate.config.validation import parameters
 from llmgate.hooks.loader import Installed
 from llmgate.hooks.specs import HOOKS
 from llmgate.routes import MODEL_ROUTES
-from llmgate.testing import DEFAULT_ANSWER, SimulatedServer, chat_body, check_plugin, loopback_client, rig, serve
-from tests.support import configure_django, text_of
+from llmgate.testing import (
+    DEFAULT_ANSWER,
+    Answer,
+    SimulatedServer,
+    chat_body,
+    check_plugin,
+    loopback_client,
+    rig,
+    serve,
+)
+from tests.support import chunks_of, configure_django, text_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
@@ -128,9 +138,9 @@ async def test_python_examples_run(page, title, code, capsys):
         await exercise(plugin())
 
 
-def recipes():
+def recipes(page="cookbook"):
     names = {}
-    for _, code in blocks(ROOT / "docs/cookbook.md", "python"):
+    for _, code in blocks(ROOT / f"docs/{page}.md", "python"):
         exec(code, names)
     return SimpleNamespace(**names)
 
@@ -151,6 +161,31 @@ async def test_redaction_the_cache_and_the_usage_table():
         assert [request.json["messages"][0]["content"] for request in test.servers[0].requests] == ["Write to [email]."]
     with closing(sqlite3.connect("usage.db")) as database:
         assert database.execute("select output from usage order by at").fetchall() == [(9,), (0,)]
+
+
+async def test_the_recipe_for_a_vote_spreads_its_ballots_and_outvotes_one():
+    servers = [SimulatedServer(answer=text) for text in ("Lyon.", "Paris.", "Paris.")]
+    async with rig(*servers, plugins=[recipes().BestOfThree()]) as test:
+        assert text_of((await test.chat(stream=True)).content) == "Paris."
+        assert [len(server.requests) for server in servers] == [1, 1, 1]
+
+
+async def test_the_example_of_a_guard_refuses_in_mid_stream_and_frees_the_backend():
+    server = SimulatedServer(answer=Answer("This is CONFIDENTIAL and more", after=4, hold=asyncio.Event()))
+    async with rig(server, plugins=[recipes("hooks").NoSecrets()]) as test:
+        reply = await test.chat(stream=True)
+        assert "CONFIDENTIAL" not in reply.text
+        assert chunks_of(reply.content)[-1]["error"]["code"] == "withheld"
+        await test.idle()
+
+
+async def test_the_example_of_admit_serves_votes_and_fan_out_without_overfilling():
+    servers = [SimulatedServer(slots=1, answer=Answer(delay=0.01)) for _ in range(3)]
+    async with rig(*servers, plugins=[recipes("hooks").FirstFree(), {"use": "vote", "wait": "all"}]) as test:
+        replies = await asyncio.gather(*(test.chat(**fields) for fields in [{"redundancy": 3}, {"n": 4}, {}] * 3))
+        assert [reply.status_code for reply in replies] == [200] * 9
+        assert replies[0].headers["x-llmgate-vote-backends"] == "3"
+        assert [server.peak for server in servers] == [1, 1, 1]
 
 
 def test_recipes_are_short_and_pass_strict_mypy():
@@ -174,24 +209,49 @@ async def exercise(plugin):
         ] * 2
 
 
-def documented(name):
-    return re.search(rf"`[^`\n]*(?<![\w/-]){re.escape(name)}(?![\w-])[^`\n]*`", MANUAL)
+def page_of_plugin(name):
+    """A distribution has one page. The table of built-in plugins links to each one's page."""
+    if (distribution := Installed().points[name][0].dist.name) != "llmgate-asgi":
+        own = ROOT / "docs" / f"{distribution.removeprefix('llmgate-')}.md"
+        return own if own.exists() else ROOT / "plugins" / distribution / "README.md"
+    link = re.search(rf"(?m)^\| \[`{name}`\]\(([\w.-]*)", (ROOT / "docs/plugins.md").read_text())
+    return ROOT / "docs" / (link[1] or "plugins.md")
 
 
-def test_every_hook_option_route_command_and_public_name_has_docs():
-    installed = Installed()
-    factories = [Backend, Settings, Limits, Timeouts, SimulatedServer, *map(installed.load, installed.points)]
-    names = {option for factory in factories for option in parameters(factory)}
-    names |= {*HOOKS, *installed.points, *(route.path for route in MODEL_ROUTES)}
-    names |= {*llmgate.__all__, *llmgate.protocol.__all__, *llmgate.testing.__all__}
+def names_by_page():
+    """Everything that a user can touch, apart from the Python API, which has its own test."""
+    installed, docs, names = Installed(), ROOT / "docs", defaultdict(set)
+    names[docs / "configuration.md"] |= {
+        key for kind in (Backend, Settings, Limits, Timeouts) for key in parameters(kind)
+    }
+    names[docs / "testing.md"] |= {*parameters(SimulatedServer), *llmgate.testing.__all__}
+    names[docs / "hooks.md"] |= set(HOOKS)
+    names[docs / "http.md"] |= {route.path for route in MODEL_ROUTES}
+    for name in installed.points:
+        names[page_of_plugin(name)] |= {name, *parameters(installed.load(name))}
     for param in every("toml"):
         page, _, code = param.values
         write_files_of(page)
         Path("example.toml").write_text(code)
         for plugin in Gateway.from_toml("example.toml").plugins:
-            routes = plugin.instance.endpoints() if hasattr(plugin.instance, "endpoints") else []
-            names |= {re.sub(r":\w+}", "}", getattr(route, "route", route).path) for route in routes}
+            for route in plugin.instance.endpoints() if hasattr(plugin.instance, "endpoints") else []:
+                own = page_of_plugin(plugin.name) if plugin.name in installed.points else page
+                names[own].add(re.sub(r":\w+}", "}", getattr(route, "route", route).path))
     for name, command in COMMANDS.items():
         command(parser := argparse.ArgumentParser(add_help=False))
-        names |= {f"llmgate {name}", *re.findall(r"--[\w-]+", parser.format_help())}
-    assert sorted(name for name in names if not documented(name)) == []
+        page = ADDED.points[name][0].dist.name.removeprefix("llmgate-") if name in ADDED.points else "commands"
+        names[docs / f"{page}.md"] |= {f"llmgate {name}", *re.findall(r"--[\w-]+", parser.format_help())}
+    for source, page in [(ROOT / "src", "http"), *((p / "src", p.name[8:]) for p in ROOT.glob("plugins/*"))]:
+        code = "".join(path.read_text() for path in source.rglob("*.py"))
+        names[docs / f"{page}.md"] |= set(re.findall(r'\bcode="(\w+)"', code))
+    return names
+
+
+def test_every_hook_option_route_command_and_error_code_is_on_its_own_page():
+    missing = [
+        (page.name, name)
+        for page, names in names_by_page().items()
+        for name in sorted(names)
+        if not re.search(rf"`[^`\n]*(?<![\w/-]){re.escape(name)}(?![\w-])[^`\n]*`", page.read_text())
+    ]
+    assert missing == []

@@ -265,7 +265,9 @@ async def test_a_chunked_body_and_a_bomb_are_refused_in_bounded_memory():
         ]
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
-    assert [(reply.status_code, "limits.body_bytes" in reply.text) for reply in replies] == [(413, True)] * 2
+    assert [reply.status_code for reply in replies] == [413, 413]
+    for reply in replies:
+        assert "limits.body_bytes" in reply.text
     assert peak < 10_000_000
 
 

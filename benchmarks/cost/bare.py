@@ -10,12 +10,12 @@ import uvicorn
 from starlette.types import Receive, Scope, Send
 
 from llmgate import UpstreamRequest
-from llmgate.upstream.address import Address
-from llmgate.cli.writes import batching_protocol
 from llmgate.cli.tuning import tune_process
-from llmgate.server.request import read_body
-from llmgate.upstream.transports.direct import DirectTransport
+from llmgate.cli.writes import batching_protocol
 from llmgate.config.settings import Limits, Timeouts
+from llmgate.server.request import read_body
+from llmgate.upstream.address import Address
+from llmgate.upstream.transports.direct import DirectTransport
 
 
 class Relay:

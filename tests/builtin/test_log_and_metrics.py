@@ -1,5 +1,6 @@
 import json
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from llmgate.testing import Refusal, SimulatedServer, rig
@@ -25,6 +26,12 @@ async def test_each_call_is_one_line_of_text(caplog):
     lines, records = await logged(caplog)
     assert [line.split()[1:3] for line in lines] == [[record.id, str(record.status)] for record in records]
     assert r'caller="we\"b\n" model=sim backend=a tokens=2+9 cached=0' in lines[0]
+
+
+@pytest.mark.parametrize(("options", "entries"), [({}, 3), ({"batch_seconds": 60}, 1)])
+async def test_a_hosts_handler_gets_one_record_for_each_call_unless_it_asks_for_batches(caplog, options, entries):
+    await logged(caplog, **options)
+    assert len([entry for entry in caplog.records if entry.name == "llmgate.calls"]) == entries
 
 
 async def test_each_call_is_one_line_of_json(caplog):

@@ -158,12 +158,22 @@ def test_a_form_changes_in_nothing_but_its_model(audio):
         form((b"file", b'x\n--B\nContent-Disposition: form-data; name="model"\n\nb')),
         form(*[(b"x", b"")] * 1001),
         b"nothing",
+        form((b'x"; name="model', b"a")),
+        form((b"x\"; name*=utf-8''model; y=\"", b"a")),
+        form((b'x"\r\nContent-Disposition: form-data; name="model', b"a")),
     ],
 )
 def test_a_form_that_servers_could_read_differently_is_refused(raw):
     with pytest.raises(GatewayError) as caught:
         FormBody(raw, b"multipart/form-data; boundary=B")
     assert caught.value.status == 400
+
+
+@pytest.mark.parametrize("filename", [b"a; name=b.wav", "é.wav".encode("cp1252"), "é.wav".encode(), b";" * 8000])
+def test_a_files_name_may_hold_anything(filename):
+    raw = form((b'file"; filename="%b' % filename, b"audio"), (b"model", b"m"))
+    body = FormBody(raw, b"multipart/form-data; boundary=B")
+    assert (body.get("file"), body.get("model")) == ("audio", "m")
 
 
 @pytest.mark.parametrize("filler", ['"' + "[x" * 2**20 + '"', ",".join("0" * 2**20)], ids=["text", "many values"])
