@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import secrets
+import os
+import random
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -25,6 +26,9 @@ from llmgate.routes import ModelRoute
 if TYPE_CHECKING:
     from llmgate.gateway import Gateway
 
+_ids = random.Random()  # `secrets` would cost a system call, and the host may seed the module's own generator.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_ids.seed)
 _LONGEST_MODEL_NAME = 1024
 _PARSE_IN_THREAD_ABOVE = 2 * MIB
 
@@ -55,7 +59,7 @@ class Requester(Client):
 
 
 def new_id() -> str:
-    return "req_" + secrets.token_hex(12)
+    return "req_" + _ids.randbytes(12).hex()
 
 
 def new_call(

@@ -45,7 +45,8 @@ class Auth:
     @hookimpl
     def authenticate(self, call: Call) -> Caller | None:
         for name in ("authorization", "x-api-key", "api-key"):
-            if given := call.headers.get(name, "").encode("latin-1"):
+            if header := call.headers.get(name):
+                given = header.encode("latin-1")
                 if given[:7].lower() == b"bearer ":
                     given = given[7:]
                 # The look-up's timing can reveal only part of a hash; the whole is compared in constant time.

@@ -76,9 +76,12 @@ class Candidates(Struct, eq=False):
                 backends = without_overflow(backends)
             if not (backends := [backend for backend in backends if backend.name not in claim.avoid]):
                 raise NoBackendError(f"No other backend is left for {call.requested_model!r}.")
-        self._ranked = _not_backed_off(first := without_overflow(backends))
-        if len(first) < len(backends):
-            self._ranked += [b for b in backends if b not in first and b.state is not _BACKED_OFF]
+        self._ranked = [b for b in backends if b.overflow_after is None and b.state is not _BACKED_OFF]
+        if len(self._ranked) < len(backends):
+            # A backend that asked for a pause is used only if it is the last, and an overflow backend does not count.
+            rest = [b for b in backends if b.overflow_after is not None and b.state is not _BACKED_OFF]
+            first = self._ranked or [b for b in backends if b.overflow_after is None]
+            self._ranked = (first + rest) or backends
 
     def _why_none(self) -> GatewayError:
         call, pool = self._call, self._call.gateway.pool
@@ -95,11 +98,6 @@ class Candidates(Struct, eq=False):
             message = f"No backend{f' of {name!r}' if name else ''} has the route {call.path}."
             return GatewayError(404, message, code="route_not_found", retry=Retry.OTHER_MODEL)
         return UnknownModelError(name)
-
-
-def _not_backed_off(backends: list[Backend]) -> list[Backend]:
-    """A backend that asked for a pause is used only if it is the last."""
-    return [backend for backend in backends if backend.state is not _BACKED_OFF] or backends
 
 
 def _among(result: list[Backend], offered: list[Backend]) -> bool:
