@@ -3,8 +3,6 @@
 python -m benchmarks.batch
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """Bar charts for the docs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from pathlib import Path
 

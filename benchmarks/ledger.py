@@ -1,7 +1,5 @@
 """What the ledger adds to a call, and the time and memory of a report over many entries. Both are on SQLite."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """Real llama.cpp servers, for tests and benchmarks. scripts/get-llama fetches what they need."""
 
-from __future__ import annotations
-
 import contextlib
 import shutil
 from collections.abc import Iterator

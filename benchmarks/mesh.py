@@ -3,8 +3,6 @@
 Needs plugins/llmgate-mesh/requirements-node.txt. Every process has one thread, and only one subject runs at a time.
 """
 
-from __future__ import annotations
-
 import argparse
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """How long a vote and a fan-out take on simulated servers."""
 
-from __future__ import annotations
-
 import asyncio
 import statistics
 import time

@@ -1,7 +1,5 @@
 """Starts programs on loopback, and stops them again."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import socket

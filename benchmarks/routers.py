@@ -1,7 +1,5 @@
 """llmgate and its peers, as processes in front of given backends. Each peer has an environment of its own."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import subprocess

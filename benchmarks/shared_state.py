@@ -1,7 +1,5 @@
 """What `limits`, `redis` and both add to a call. The gateway has one core; Redis, the backends and the load another."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """Measures each router in turn against the same two near-free backends. The router has one core, all else another."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

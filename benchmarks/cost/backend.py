@@ -4,8 +4,6 @@ A stream's `max_tokens` is its number of chunks, which come every 50 ms. They di
 request with the field `padded` they also differ in a field of padding, as OpenAI's do.
 """
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import json

@@ -1,7 +1,5 @@
 """The floor under llmgate: its server and its connections, with no key, no JSON and no plugin. Usage: PORT URL..."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import sys

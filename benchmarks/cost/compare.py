@@ -3,8 +3,6 @@
 Two run at the same time on the same core, under the same load, so that a change in the machine's speed affects both.
 """
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import contextlib

@@ -1,7 +1,5 @@
 """The loads that a router is measured under. Each stops by itself."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

@@ -1,7 +1,5 @@
 """What a call costs at ten times the usual size, and how long the largest body holds up other streams."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import statistics

@@ -1,7 +1,5 @@
 """Unique prompts, failures and hang-ups, to show that memory and sockets level off."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 

@@ -1,7 +1,5 @@
 """What the cost benchmarks share. The router has one core, and all else another."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import resource

@@ -1,7 +1,5 @@
 """Runs each router over the same seeded workloads on simulated servers."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import json

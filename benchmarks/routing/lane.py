@@ -1,7 +1,5 @@
 """One router's runs, one after another, with a simulated pool of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

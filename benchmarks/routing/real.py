@@ -1,7 +1,5 @@
 """Eight six-turn conversations on four real one-slot llama-servers, judged by the servers' own counters."""
 
-from __future__ import annotations
-
 import argparse
 import asyncio
 import json

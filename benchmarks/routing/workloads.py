@@ -1,7 +1,5 @@
 """Seeded workloads, and the simulated pool that each runs on."""
 
-from __future__ import annotations
-
 import asyncio
 import random
 from collections.abc import Awaitable, Callable

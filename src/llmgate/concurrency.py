@@ -1,7 +1,5 @@
 """Small tools for tasks, waits and retries."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable

@@ -1,7 +1,5 @@
 """The ASGI app, and all that a host or a plugin can ask of it."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os

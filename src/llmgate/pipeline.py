@@ -3,8 +3,6 @@
 authenticate → rewrite → handle ( route → admit → attempt ( relay ) ) → observe
 """
 
-from __future__ import annotations
-
 import inspect
 import logging
 from collections.abc import AsyncIterator

@@ -1,7 +1,5 @@
 """The relay, innermost in `attempt`: sends a call to its backend, and yields the answer from its first event on."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from time import monotonic
 from types import TracebackType

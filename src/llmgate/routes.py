@@ -1,7 +1,5 @@
 """The routes that go to backends, and how a plugin adds its own."""
 
-from __future__ import annotations
-
 from functools import cached_property
 from typing import Literal
 

@@ -1,7 +1,5 @@
 """Lets the `openai` and `anthropic` SDKs call a gateway in this process, with no socket. Needs the `sdk` extra."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 
 import httpx2

@@ -1,7 +1,5 @@
 """Takes a failing backend out of use, and lets it back in: the last column of the failure table."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

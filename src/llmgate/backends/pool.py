@@ -1,7 +1,5 @@
 """The backends of a gateway, and their states."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

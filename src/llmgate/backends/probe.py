@@ -1,7 +1,5 @@
 """Asks a backend what it is and what it has. No probe loads a model, wakes one or takes a slot."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 
 from llmgate.backends.backend import Backend

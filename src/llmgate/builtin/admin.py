@@ -1,7 +1,5 @@
 """Lets an operator change the pool while it runs. Each change is a permanent memo, so it reaches every worker."""
 
-from __future__ import annotations
-
 import json
 import logging
 import re

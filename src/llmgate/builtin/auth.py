@@ -1,7 +1,5 @@
 """Named API keys."""
 
-from __future__ import annotations
-
 import hashlib
 import hmac
 import re

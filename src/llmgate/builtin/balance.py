@@ -1,7 +1,5 @@
 """Ranks backends by load or by turn, and prefers those that have the model loaded."""
 
-from __future__ import annotations
-
 from typing import Annotated, Literal
 
 from msgspec import Meta

@@ -1,7 +1,5 @@
 """Tries a call elsewhere, then on other models, as long as the backend's answer has not begun."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence

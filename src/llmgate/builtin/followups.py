@@ -1,7 +1,5 @@
 """A stored response lives on one backend, and all callers reach that with the same key."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """Learns what each backend is and has, and keeps watching it."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

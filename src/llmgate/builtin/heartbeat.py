@@ -1,7 +1,5 @@
 """Keeps a silent call alive through the idle timeouts between the gateway and the client."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager

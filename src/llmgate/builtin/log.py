@@ -1,7 +1,5 @@
 """One line for each call."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 import logging

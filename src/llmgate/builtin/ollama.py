@@ -1,7 +1,5 @@
 """Ollama's routes about models, answered for the whole pool."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import Iterable

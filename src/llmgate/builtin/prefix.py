@@ -1,7 +1,5 @@
 """Model names as clients use them: prefixes and aliases."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 

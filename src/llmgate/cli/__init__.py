@@ -1,7 +1,5 @@
 """The `llmgate` command. A distribution adds a subcommand with an entry point in `llmgate.commands`."""
 
-from __future__ import annotations
-
 import argparse
 import io
 import os

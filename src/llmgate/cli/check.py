@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import asyncio
 import logging
 from argparse import ArgumentParser, Namespace

@@ -1,7 +1,5 @@
 """What several commands share: finding the configuration, and describing a gateway."""
 
-from __future__ import annotations
-
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path

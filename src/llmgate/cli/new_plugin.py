@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import keyword
 import re
 from argparse import ArgumentParser, Namespace

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import inspect
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reloads a served gateway on SIGHUP, or when its file changes."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

@@ -1,7 +1,5 @@
 """Settings of the whole process, which only `serve` may change. A host's process is left to the host."""
 
-from __future__ import annotations
-
 import contextlib
 import gc
 import sys

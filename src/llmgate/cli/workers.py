@@ -1,7 +1,5 @@
 """Runs several workers on one socket, and replaces one that dies."""
 
-from __future__ import annotations
-
 import logging
 import multiprocessing
 import os

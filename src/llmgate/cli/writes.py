@@ -5,8 +5,6 @@ would push the interpreter's code out of the processor's caches. Without this, a
 docs/benchmarks.md).
 """
 
-from __future__ import annotations
-
 import asyncio
 from typing import Any, cast
 

@@ -1,7 +1,5 @@
 """Reads llmgate.toml, however it was saved."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """The gateway's own settings. docs/configuration.md explains each."""
 
-from __future__ import annotations
-
 from typing import Annotated
 
 from msgspec import Meta, Struct

@@ -1,7 +1,5 @@
 """Checks options against type hints, with messages that name the key and the fix."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """Runs the `route` hooks, and keeps their result up to date for a call that waits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """A chain for a dry run. It reports what each step does, and runs only the hooks that must be free of effects."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 from collections.abc import AsyncIterator, Callable, Iterator

@@ -1,7 +1,5 @@
 """Finds plugins by name, and makes the list that a gateway runs."""
 
-from __future__ import annotations
-
 import functools
 import importlib
 import importlib.util

@@ -1,7 +1,5 @@
 """Registers a plugin's hooks with pluggy, and explains each mistake in them."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

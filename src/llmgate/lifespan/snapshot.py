@@ -1,7 +1,5 @@
 """One configuration, checked and ready to serve."""
 
-from __future__ import annotations
-
 import functools
 import re
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Warns a gateway that is one of several workers, each of which would count slots alone."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 import hashlib

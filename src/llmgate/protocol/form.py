@@ -1,7 +1,5 @@
 """A multipart form. Its parts are kept as offsets, so that one field can change and nothing else."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads and edits JSON objects in place, so that what is not edited keeps its bytes."""
 
-from __future__ import annotations
-
 import json
 import operator
 import re

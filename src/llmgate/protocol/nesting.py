@@ -4,8 +4,6 @@ Scanning its brackets would do for every size, but would double the CPU of a 400
 messages is left out first (12% without that), and the rest is decoded (62% without that). See docs/benchmarks.md.
 """
 
-from __future__ import annotations
-
 import gc
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate

@@ -1,7 +1,5 @@
 """Turns the chunks of a backend's stream into the events that the client is to see."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from msgspec import Struct

@@ -1,7 +1,5 @@
 """Keeps web pages on other origins from using the gateway, and lets in those that are listed."""
 
-from __future__ import annotations
-
 from urllib.parse import urlsplit
 
 from starlette.types import Message, Send

@@ -1,7 +1,5 @@
 """The routes that the gateway answers from what it knows: models, health and readiness."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from starlette.requests import Request

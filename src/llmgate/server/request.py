@@ -1,7 +1,5 @@
 """Reads an HTTP request's headers and body, within the limits."""
 
-from __future__ import annotations
-
 import asyncio
 import zlib
 from typing import Any

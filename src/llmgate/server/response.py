@@ -1,7 +1,5 @@
 """Writes a reply to an HTTP client, with the beats that keep its connection alive."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import functools

@@ -1,7 +1,5 @@
 """Decides what a path means, so that no spelling of it gets round the slots."""
 
-from __future__ import annotations
-
 import posixpath
 import re
 from collections.abc import Iterable

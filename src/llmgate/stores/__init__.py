@@ -1,7 +1,5 @@
 """State that several workers would have to share. It lives in memory until a plugin replaces a store."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 

@@ -1,7 +1,5 @@
 """The stores of a gateway that has one worker."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Checks what every plugin owes the gateway, whatever it is for."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import inspect

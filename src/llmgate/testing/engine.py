@@ -1,7 +1,5 @@
 """The simulated server's insides: slots, a prompt cache that behaves as llama.cpp's does, and loaded models."""
 
-from __future__ import annotations
-
 import asyncio
 import zlib
 from collections import Counter

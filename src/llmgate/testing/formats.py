@@ -1,7 +1,5 @@
 """How a simulated answer is spelled in each dialect."""
 
-from __future__ import annotations
-
 import json
 import secrets
 import time

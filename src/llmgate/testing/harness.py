@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 import contextlib
 import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping

@@ -1,7 +1,5 @@
 """What a simulated server can be told to do with a call."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """Serves an ASGI app on a real loopback socket, in the running event loop."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import socket

@@ -1,7 +1,5 @@
 """Makes requests to one backend, with its transport, credentials and timeouts."""
 
-from __future__ import annotations
-
 import functools
 import zlib
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Sorts what a backend said, or what its socket did, into the rows of the failure table."""
 
-from __future__ import annotations
-
 import errno
 import re
 import socket

@@ -1,7 +1,5 @@
 """The command's side of the Batch API. A failure is a `ConfigError`, which the command prints as one line."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress

@@ -1,7 +1,5 @@
 """`llmgate batch`: runs a file of requests through a gateway's Batch API."""
 
-from __future__ import annotations
-
 import hashlib
 import sys
 import time

@@ -1,7 +1,5 @@
 """`llmgate launch`: one model behind the gateway, with no file to write."""
 
-from __future__ import annotations
-
 import json
 import os
 import runpy

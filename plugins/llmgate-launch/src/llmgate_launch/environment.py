@@ -1,7 +1,5 @@
 """Keeps the gateway's secrets from its servers, and a server's from the log."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """All of a gateway's replicas. It outlives a reload, and so do the servers that did not change."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Sequence

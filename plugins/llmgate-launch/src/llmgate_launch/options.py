@@ -1,7 +1,5 @@
 """What the operator writes. docs/launch.md explains each key."""
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import Annotated, Any
 

@@ -1,7 +1,5 @@
 """One run of a server, as its worker sees it: through the watchdog."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import json

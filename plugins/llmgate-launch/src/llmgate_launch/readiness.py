@@ -1,7 +1,5 @@
 """What to ask a server that has just been started."""
 
-from __future__ import annotations
-
 from llmgate import Backend, BackendError, Failure, Pool, Probe
 
 NO_ANSWER = "nothing answered on 127.0.0.1 at its {port}"

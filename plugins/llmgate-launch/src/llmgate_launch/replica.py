@@ -1,7 +1,5 @@
 """One replica as every worker sees it: a backend in the pool, whose calls wait until its server runs."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import math

@@ -1,7 +1,5 @@
 """The state that a gateway's workers share: locks and status files in a private folder."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """Turns the listed servers into one spec for each replica."""
 
-from __future__ import annotations
-
 import hashlib
 import itertools
 import os

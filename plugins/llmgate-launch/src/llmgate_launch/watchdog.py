@@ -4,8 +4,6 @@ It is run as a script. It reads one line of JSON that says what to run; a second
 its input means that the worker has died. It writes lines of `pid N`, `said TEXT` and `ended HOW`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import functools

@@ -1,7 +1,5 @@
 """Each caller's totals. Whatever changes them or reserves against them locks the account first."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field

@@ -1,7 +1,5 @@
 """`llmgate ledger`. It works on the database itself, so the gateway need not be running."""
 
-from __future__ import annotations
-
 import asyncio
 import io
 import sys

@@ -1,7 +1,5 @@
 """Connections and transactions, alike on SQLite and PostgreSQL. Everything here blocks."""
 
-from __future__ import annotations
-
 import math
 import sqlite3
 import threading

@@ -1,7 +1,5 @@
 """The ledger's record of a call. It holds no prompt, answer or key."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 import time

@@ -1,7 +1,5 @@
 """Writes rows as a table, JSON or CSV, holding none but the current one."""
 
-from __future__ import annotations
-
 import csv
 import json
 import tempfile

@@ -1,7 +1,5 @@
 """Where the database is. Only this module looks at the URL's password, and it lets none of it out."""
 
-from __future__ import annotations
-
 import hashlib
 from pathlib import Path
 

@@ -1,7 +1,5 @@
 """Money is a whole number of billionths of the currency, so that sums are exact in Python and in SQL."""
 
-from __future__ import annotations
-
 import math
 import re
 from collections.abc import Sequence

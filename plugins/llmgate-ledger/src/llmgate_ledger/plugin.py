@@ -1,7 +1,5 @@
 """The options and the hooks."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping

@@ -1,7 +1,5 @@
 """Turns entries into rows and charges, once each however often they are posted."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """What the operator has set: each model's price, and each caller's spending policy."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import chain

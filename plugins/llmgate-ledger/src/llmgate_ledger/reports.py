@@ -1,7 +1,5 @@
 """Reports over many rows. The database computes the sums, and results are read a page at a time."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from datetime import date

@@ -1,7 +1,5 @@
 """Reserves funds for one call of a limited caller, and caps the call's output to fit them."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 

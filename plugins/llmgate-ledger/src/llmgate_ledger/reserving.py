@@ -1,7 +1,5 @@
 """The transactions that reserve funds for calls, and that free a dead worker's reservations."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct

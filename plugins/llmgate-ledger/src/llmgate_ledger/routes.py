@@ -1,7 +1,5 @@
 """The wallet, estimates, usage, and the admin's side of a top-up."""
 
-from __future__ import annotations
-
 import re
 import tempfile
 import time

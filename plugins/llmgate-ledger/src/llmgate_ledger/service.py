@@ -1,7 +1,5 @@
 """The event loop's interface to the store. Work runs in threads and in batches, and waits have timeouts."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import math

@@ -1,7 +1,5 @@
 """A queue of entries in a local SQLite file, which this machine's workers share. Everything here blocks."""
 
-from __future__ import annotations
-
 import sqlite3
 import threading
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """The database and the spool together. An entry leaves the spool only once the database has it."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 

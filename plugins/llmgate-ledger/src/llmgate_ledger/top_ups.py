@@ -1,7 +1,5 @@
 """A top-up is pending until an admin confirms or cancels it. No real money moves here."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from typing import Any

@@ -1,7 +1,5 @@
 """`llmgate mesh audit`: sends each sampled call to a running gateway, and sums up the verdicts by node."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import Counter, defaultdict, deque
 from pathlib import Path

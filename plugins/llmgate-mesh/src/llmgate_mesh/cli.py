@@ -1,7 +1,5 @@
 """`llmgate mesh`. Each subcommand imports what it needs only when it runs."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import os

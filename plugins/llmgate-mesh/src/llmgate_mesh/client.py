@@ -1,7 +1,5 @@
 """The HTTP client for nodes and trackers. It limits the time and the size of each answer."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """What the tracker and a node share as HTTP servers."""
 
-from __future__ import annotations
-
 import hmac
 import logging
 import socket

@@ -1,7 +1,5 @@
 """Nodes and routes, as the tracker, the gateway and a route's first node tell each other of them."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Shares a gateway's state between workers, through Redis."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -5,8 +5,6 @@ not as steps, and a new connection starts with them all. So nothing counts twice
 batch, and every failure is handled by connecting again.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import secrets

@@ -1,7 +1,5 @@
 """Where Redis is. The URL may hold a password, so show only `address` and `describe_error`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

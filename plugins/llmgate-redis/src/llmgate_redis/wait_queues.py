@@ -1,7 +1,5 @@
 """Workers take turns at a full backend. Redis keeps their queue, and wakes the first when there is room."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 

@@ -1,7 +1,5 @@
 """One module for each kind of server. No other code tests which kind a backend is."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
 
 

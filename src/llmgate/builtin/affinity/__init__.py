@@ -1,7 +1,5 @@
 """Sends a conversation back to the backend that holds its prompt cache."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Sequence
 from typing import Annotated, Any, NamedTuple

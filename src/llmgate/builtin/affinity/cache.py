@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from xxhash import xxh3_64_intdigest as digest
 
 from llmgate import Attempt, HintStore

@@ -1,7 +1,5 @@
 """A prompt as a chain of hashes, one for each of its prefixes that a later prompt is likely to share."""
 
-from __future__ import annotations
-
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest as digest
 

@@ -1,7 +1,5 @@
 """Repairs the known differences between servers, so that a client sees one API."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal

@@ -1,7 +1,5 @@
 """Repairs chat answers. Each method changes what it is given, and says whether it did."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmgate.protocol import choices_of

@@ -1,7 +1,5 @@
 """Fills in the Responses fields that llama.cpp leaves out, and that the SDKs' stream helpers index by."""
 
-from __future__ import annotations
-
 import time
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Spreads a call for `n` choices over the whole pool."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """Makes one completion, or one stream, of the answers to a call's parts."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmgate import Usage

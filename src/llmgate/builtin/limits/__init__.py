@@ -1,7 +1,5 @@
 """Caps each caller's calls and tokens."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager

@@ -1,7 +1,5 @@
 """What the operator may cap, and which calls a cap covers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,5 @@
 """What a client is told of its limits."""
 
-from __future__ import annotations
-
 import math
 import time
 from collections.abc import Iterator, Mapping

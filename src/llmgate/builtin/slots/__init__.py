@@ -1,7 +1,5 @@
 """Never overfills a backend, and queues the rest."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext

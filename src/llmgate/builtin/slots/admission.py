@@ -1,7 +1,5 @@
 """The scheduler on an event loop: waiting, timers, and the store that grants each binding."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections import Counter

@@ -1,7 +1,5 @@
 """One backend's capacity, the waiters that would take it now, and the rule for who goes next."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Hashable
 from operator import attrgetter
 

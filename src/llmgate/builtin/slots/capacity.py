@@ -1,7 +1,5 @@
 """Models of what a backend can hold. A waiter is bound only where it fits every one of them."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Protocol
 

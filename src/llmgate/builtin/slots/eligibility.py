@@ -1,7 +1,5 @@
 """Which of its backends a waiter will take, and from when."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from llmgate import Backend, without_overflow

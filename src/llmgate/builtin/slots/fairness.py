@@ -1,7 +1,5 @@
 """How callers share the queue: whose turn comes when, and who makes way when it is full."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 

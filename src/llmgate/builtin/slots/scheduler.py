@@ -1,7 +1,5 @@
 """The scheduler's rules: plain and synchronous, with the clock and the timer passed in."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Container, Sequence
 

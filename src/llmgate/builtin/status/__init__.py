@@ -1,7 +1,5 @@
 """The status page, and the data behind it."""
 
-from __future__ import annotations
-
 import functools
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """The last quarter of an hour, in periods of ten seconds."""
 
-from __future__ import annotations
-
 import time
 from collections import deque
 from typing import Any

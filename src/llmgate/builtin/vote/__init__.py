@@ -1,7 +1,5 @@
 """Asks several replicas, and returns what most of them say."""
 
-from __future__ import annotations
-
 import pkgutil
 import re
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping

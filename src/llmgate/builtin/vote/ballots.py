@@ -1,7 +1,5 @@
 """Runs one vote's ballots."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from collections.abc import Callable, Hashable

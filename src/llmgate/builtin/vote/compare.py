@@ -1,7 +1,5 @@
 """What a completion says, in a form that is equal wherever the meaning is."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Hashable
 from typing import Any

@@ -1,7 +1,5 @@
 """Counts ballots, and knows when the result can no longer change."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable
 
 

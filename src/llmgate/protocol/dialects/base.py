@@ -1,7 +1,5 @@
 """What a dialect knows. The defaults are OpenAI's, which the others vary."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 

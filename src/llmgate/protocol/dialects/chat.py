@@ -1,7 +1,5 @@
 """OpenAI's chat completions and completions."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

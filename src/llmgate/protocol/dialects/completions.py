@@ -1,7 +1,5 @@
 """Turns an OpenAI completion into a stream, and a stream back into a completion."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Routes with OpenAI's errors and no end marker that we know: embeddings, ranking, audio and images."""
 
-from __future__ import annotations
-
 from msgspec.structs import replace
 
 from llmgate.protocol.body import Body

@@ -1,7 +1,5 @@
 """llama.cpp's own /completion and /infill."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from llmgate.protocol.dialects.base import Dialect

@@ -1,7 +1,5 @@
 """Follows an answer as it passes: how much was made, whether it ended, and whether it failed."""
 
-from __future__ import annotations
-
 from typing import Any, ClassVar
 
 import msgspec

@@ -1,7 +1,5 @@
 """Ollama's own API."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from msgspec.structs import replace

@@ -1,7 +1,5 @@
 """Where a request has its prompt, its token cap and its number of choices."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

@@ -1,7 +1,5 @@
 """A whole answer of the Responses API, as the stream that would have built it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 

@@ -1,7 +1,5 @@
 """OpenAI's Responses."""
 
-from __future__ import annotations
-
 import re
 import secrets
 import time

@@ -1,7 +1,5 @@
 """The default transport: a pool of keep-alive connections, with no limit of its own."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress

@@ -1,7 +1,5 @@
 """Socket options that the direct and httpx transports share."""
 
-from __future__ import annotations
-
 import socket
 import ssl
 from pathlib import Path

@@ -1,7 +1,5 @@
 """OpenAI's Batch API, run on the slots that interactive calls leave."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path

@@ -1,7 +1,5 @@
 """/v1/files and /v1/batches. Every look-up is by owner, so another caller's id is just one that does not exist."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal

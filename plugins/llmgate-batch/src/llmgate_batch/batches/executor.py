@@ -1,7 +1,5 @@
 """Sends a job's lines through the chain, a limited number at a time, until each has a result."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import logging

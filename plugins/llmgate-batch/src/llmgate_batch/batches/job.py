@@ -1,7 +1,5 @@
 """Takes one batch from its current status to its end. Each step can be done again after a crash."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from contextlib import closing, suppress

@@ -1,7 +1,5 @@
 """One job's lines and results, in a database of their own, so that memory does not grow with the job."""
 
-from __future__ import annotations
-
 import sqlite3
 from collections.abc import AsyncIterator, Container, Iterator
 from contextlib import closing

@@ -1,7 +1,5 @@
 """Reads a batch's input, in UTF-8, UTF-16 or UTF-32, and says what is wrong with a line."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Generator

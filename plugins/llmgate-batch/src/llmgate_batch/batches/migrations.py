@@ -1,7 +1,5 @@
 """Brings a store from format 1, whose inputs may be in Windows-1252, to format 2, whose inputs are all Unicode."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Files and batches, as the API shows them and the store keeps them."""
 
-from __future__ import annotations
-
 import secrets
 import time
 from typing import Literal

@@ -1,7 +1,5 @@
 """Sorts requests so that those which start alike run together, and find their prefix in a server's cache."""
 
-from __future__ import annotations
-
 from typing import Any
 from zlib import crc32
 

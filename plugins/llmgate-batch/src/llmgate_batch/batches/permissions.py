@@ -1,7 +1,5 @@
 """What a job may do, when its owner's keys change while it runs."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from llmgate import Caller

@@ -1,7 +1,5 @@
 """Starts the jobs. Of the workers that share a store, only the one that holds its lock does so."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time

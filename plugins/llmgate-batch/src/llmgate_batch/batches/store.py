@@ -1,7 +1,5 @@
 """The folder that workers share: an index in SQLite, each file's bytes, and a job store for each running job."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 import shutil

@@ -1,7 +1,5 @@
 """Streams an upload to its place in the store, within the limits."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Iterator
 from contextlib import closing, suppress

@@ -1,7 +1,5 @@
 """An ordinary call, served by a provider's batch API."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager

@@ -1,7 +1,5 @@
 """Gathers calls into jobs, joins a retry to the call that it repeats, and takes over jobs that have no owner."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import secrets

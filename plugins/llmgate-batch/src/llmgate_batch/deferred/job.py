@@ -1,7 +1,5 @@
 """One job at the provider, from the upload to the deletion of its files."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import logging

@@ -1,7 +1,5 @@
 """What must outlive the process: the jobs at the provider, and the calls that have an Idempotency-Key."""
 
-from __future__ import annotations
-
 import sqlite3
 import time
 from collections.abc import Iterable, Mapping

@@ -1,7 +1,5 @@
 """OpenAI's Batch API, which other providers and the `batches` plugin speak too."""
 
-from __future__ import annotations
-
 import asyncio
 import ssl
 from collections.abc import AsyncIterator, Mapping

@@ -1,7 +1,5 @@
 """What `deferred` needs of a batch API. A provider does each step once; all waiting and retrying is done for it."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Literal, Protocol, Self
 

@@ -1,7 +1,5 @@
 """Brings a database to the format of this release. Each format is a numbered Alembic revision in `versions`."""
 
-from __future__ import annotations
-
 import threading
 
 from sqlalchemy import Connection, inspect, text

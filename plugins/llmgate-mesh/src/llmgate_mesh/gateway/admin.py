@@ -1,7 +1,5 @@
 """The operator's routes: bans, quarantines and audits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import partial
 from typing import Any

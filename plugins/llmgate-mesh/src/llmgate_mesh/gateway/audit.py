@@ -1,7 +1,5 @@
 """Keeps a sample of finished calls, and replays one on nodes that had no part in it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import os

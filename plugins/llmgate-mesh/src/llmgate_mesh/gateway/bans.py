@@ -1,7 +1,5 @@
 """Bans and quarantines. Each is a memo with no expiry, so it reaches every worker."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal

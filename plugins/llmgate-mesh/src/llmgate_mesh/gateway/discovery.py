@@ -1,7 +1,5 @@
 """Which routes there are for each model, and which of their nodes answer."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field

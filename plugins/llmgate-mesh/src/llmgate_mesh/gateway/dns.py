@@ -1,7 +1,5 @@
 """Makes a backend of every address of a name, or of every SRV record."""
 
-from __future__ import annotations
-
 import asyncio
 import ipaddress
 import logging

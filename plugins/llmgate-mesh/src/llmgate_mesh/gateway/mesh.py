@@ -1,7 +1,5 @@
 """The `mesh` plugin: makes a backend of each route whose nodes all answer and are not banned."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

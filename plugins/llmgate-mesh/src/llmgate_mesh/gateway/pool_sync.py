@@ -1,7 +1,5 @@
 """Keeps the pool in step with the backends that a plugin has found."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Asks a tracker, and trusts nothing in its answers that it has not checked."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import Annotated
 from urllib.parse import quote, urlencode

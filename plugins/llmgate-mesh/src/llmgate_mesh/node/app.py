@@ -1,7 +1,5 @@
 """A node's HTTP API. Everything but /health needs the mesh's key."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import re

@@ -1,7 +1,5 @@
 """A model's files, in a folder or on the Hub. Only safetensors are read, and only the files that a node needs."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path

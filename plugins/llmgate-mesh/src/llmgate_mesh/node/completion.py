@@ -1,7 +1,5 @@
 """Sends a generation as OpenAI's chat completion, plain or streamed."""
 
-from __future__ import annotations
-
 import contextlib
 import secrets
 import time

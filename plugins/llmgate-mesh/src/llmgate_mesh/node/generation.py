@@ -1,7 +1,5 @@
 """One chat's answer, token by token."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncGenerator
 from functools import partial
 

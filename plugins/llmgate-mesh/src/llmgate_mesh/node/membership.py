@@ -1,7 +1,5 @@
 """Keeps a node registered with its tracker."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import logging

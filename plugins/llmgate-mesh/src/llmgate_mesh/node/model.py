@@ -1,7 +1,5 @@
 """A node's part of a model. transformers supplies the layers, so the arithmetic is that of the unsplit model."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Takes one call's tokens through the first node's own layers, and then through each later node of its route."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import secrets

@@ -1,7 +1,5 @@
 """The part of OpenAI's chat request that a node serves. What it cannot honour is refused, not ignored."""
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct

@@ -1,7 +1,5 @@
 """Runs a node's model on one thread of its own, so that the node answers probes while it computes."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor

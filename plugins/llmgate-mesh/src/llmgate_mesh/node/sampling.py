@@ -1,7 +1,5 @@
 """Chooses each next token."""
 
-from __future__ import annotations
-
 from collections import Counter
 from typing import Any
 

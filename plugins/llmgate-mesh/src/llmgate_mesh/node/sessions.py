@@ -1,7 +1,5 @@
 """The attention caches of the calls that pass through a node, limited in number, tokens and idle time."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic

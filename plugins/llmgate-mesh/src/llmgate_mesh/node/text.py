@@ -1,7 +1,5 @@
 """Turns tokens into text that is safe to send: whole characters, and no part of a stop sequence."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"

@@ -1,7 +1,5 @@
 """The tracker's HTTP API. It keeps nothing on disk: after a restart, each node's next keep-alive registers it again."""
 
-from __future__ import annotations
-
 import logging
 import re
 from collections.abc import Callable

@@ -5,8 +5,6 @@ end. Every use of a node costs more than the one before, and the cheapest flow i
 route may undo part of an earlier one: taking the best route first, for good, can block two that share nothing.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
