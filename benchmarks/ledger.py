@@ -12,7 +12,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.cost import loads
-from benchmarks.cost.stage import ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import ROUTER_CORE, backends, spread, take_the_other_core
 from benchmarks.processes import Process, fetch
 from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
@@ -57,7 +57,7 @@ def command(config: Path, *arguments: str) -> list[str]:
 def under_load(process: Process, seconds: int, *, has_ledger: bool) -> tuple[float, float]:
     """The CPU time includes posting what the load left in the spool."""
     before = process.cpu_seconds()
-    _, rate = loads.hammer(process, loads.chat(), seconds)
+    _, rate = loads.request_cost(process, loads.chat(), seconds)
     while has_ledger and not fetch(f"{process.url}/v1/wallet/balance", headers=AUTHORIZATION):
         time.sleep(0.1)
     return (process.cpu_seconds() - before) / (rate * seconds) * 1e6, rate

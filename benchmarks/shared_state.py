@@ -12,7 +12,7 @@ from typing import NamedTuple
 import redis
 
 from benchmarks.cost import loads
-from benchmarks.cost.stage import ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import ROUTER_CORE, backends, spread, take_the_other_core
 from benchmarks.processes import Process, free_port, running
 from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
@@ -74,9 +74,9 @@ def measure(subject: Subject, seconds: int) -> dict[str, float]:
     """Redis's figures include the worker's one lease renewal a second."""
     start = subject.work_in_redis()
     latency, _ = asyncio.run(loads.latency(subject.gateway.port, CALLS_A_SECOND, 1))
-    loads.settle(subject.gateway)
+    loads.wait_until_idle(subject.gateway)
     middle = subject.work_in_redis()
-    cpu, rate = loads.hammer(subject.gateway, loads.chat(), seconds)
+    cpu, rate = loads.request_cost(subject.gateway, loads.chat(), seconds)
     end, calls = subject.work_in_redis(), rate * seconds
     return {
         CPU: cpu,

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.cost import loads
-from benchmarks.cost.stage import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
 from benchmarks.processes import Process
 from benchmarks.routers import AUTHORIZATION, PEERS, ROUTERS, llmgate_config, peer_program, router
 
@@ -48,7 +48,7 @@ def started(subject: str, urls: list[str], results: Results) -> Iterator[Process
     name = PROGRAMS.get(subject, "llmgate")
     with router(name, urls, "bench", smart=False, core=ROUTER_CORE, config=config) as process:
         seconds = process.wait_for("/v1/chat/completions", loads.chat(), AUTHORIZATION)
-        loads.settle(process)
+        loads.wait_until_idle(process)
         results.add(subject, {START: seconds, "MB when idle": process.memory() / 1e6})
         yield process
 
@@ -57,18 +57,18 @@ def measure(subject: str, process: Process, direct_port: int, seconds: int) -> d
     model = "local/bench" if subject == "renamed model" else "bench"
     slow = subject in ("litellm", "on httpx")
     # With fewer calls in hand when the time is up, less of a slow router's work goes uncounted.
-    cpu, rate = loads.hammer(process, loads.chat(model), seconds, 4 if slow else 64)
+    cpu, rate = loads.request_cost(process, loads.chat(model), seconds, 4 if slow else 64)
     found = {REQUEST: cpu, "Requests a second": rate}
     if subject == "with 20 more plugins":
         return found
     found[CHUNK] = asyncio.run(loads.chunk_cost(process, seconds, 30 if subject == "litellm" else 300, model=model))
-    loads.settle(process)
+    loads.wait_until_idle(process)
     prefixed = "bench" if subject in ROUTERS[1:] else "local/bench"
-    found[LARGE] = loads.hammer(process, loads.agent_prompt(prefixed, 400), seconds, 4)[0]
+    found[LARGE] = loads.request_cost(process, loads.agent_prompt(prefixed, 400), seconds, 4)[0]
     if subject in ("llmgate", "vllm-router"):  # The shapes that suit llmgate least.
         found[PADDED] = asyncio.run(loads.chunk_cost(process, seconds, padded=True))
-        loads.settle(process)
-        found[BLOCKS] = loads.hammer(process, loads.agent_prompt(prefixed, 400, blocks=True), seconds, 4)[0]
+        loads.wait_until_idle(process)
+        found[BLOCKS] = loads.request_cost(process, loads.agent_prompt(prefixed, 400, blocks=True), seconds, 4)[0]
     if subject in ROUTERS:
         through, direct = (asyncio.run(loads.latency(port, 25, seconds)) for port in (process.port, direct_port))
         found |= {"Added ms at 25 a second, p50": through[0] - direct[0], "Added ms, p99": through[1] - direct[1]}

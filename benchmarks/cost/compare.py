@@ -11,17 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.cost import loads
-from benchmarks.cost.stage import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
 from benchmarks.processes import Process
 from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
 _LARGE, _BLOCKS = (loads.agent_prompt("local/bench", 400, blocks=blocks) for blocks in (False, True))
 LOADS: dict[str, Callable[[Process], float]] = {
-    "request": lambda process: loads.hammer(process, loads.chat(), 2)[0],
+    "request": lambda process: loads.request_cost(process, loads.chat(), 2)[0],
     "chunk": lambda process: asyncio.run(loads.chunk_cost(process, 2, 150)),
     "renamed-chunk": lambda process: asyncio.run(loads.chunk_cost(process, 2, 150, model="local/bench")),
-    "large": lambda process: loads.hammer(process, _LARGE, 2, 4)[0],
-    "large-blocks": lambda process: loads.hammer(process, _BLOCKS, 2, 4)[0],
+    "large": lambda process: loads.request_cost(process, _LARGE, 2, 4)[0],
+    "large-blocks": lambda process: loads.request_cost(process, _BLOCKS, 2, 4)[0],
 }
 
 

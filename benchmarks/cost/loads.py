@@ -44,7 +44,7 @@ def request(body: bytes) -> bytes:
     return b"%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body)
 
 
-def hammer(target: Process, body: bytes, seconds: int, connections: int = 64) -> tuple[float, float]:
+def request_cost(target: Process, body: bytes, seconds: int, connections: int = 64) -> tuple[float, float]:
     """CPU microseconds for each request, and requests a second."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(body)
@@ -59,11 +59,11 @@ def hammer(target: Process, body: bytes, seconds: int, connections: int = 64) ->
     count, microseconds, errors = map(int, said.stdout.split("RESULT")[1].split())
     if errors or not count:
         raise RuntimeError(f"{errors} of {count} requests to {target.command} failed")
-    settle(target)
+    wait_until_idle(target)
     return cpu / count * 1e6, count / microseconds * 1e6
 
 
-def settle(target: Process) -> None:
+def wait_until_idle(target: Process) -> None:
     """Waits until it has worked off what a load left behind, so that the next router has the core to itself."""
     for _ in range(300):
         cpu = target.cpu_seconds()

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from benchmarks.cost import loads
 from benchmarks.cost.backend import CHUNK_SECONDS
-from benchmarks.cost.stage import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
 from benchmarks.processes import Process
 from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
@@ -28,7 +28,7 @@ def compare(
 ) -> None:
     """Each side is a gateway, a body and a number of connections."""
     rounds = [
-        [loads.hammer(target, body, seconds, count)[0] for target, body, count in (usual, tenfold)]
+        [loads.request_cost(target, body, seconds, count)[0] for target, body, count in (usual, tenfold)]
         for _ in range(ROUNDS)
     ]
     costs = " to ".join(f"{statistics.median(side):,.0f}" for side in zip(*rounds, strict=True))

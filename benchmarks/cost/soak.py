@@ -4,7 +4,7 @@ import argparse
 import asyncio
 
 from benchmarks.cost import loads
-from benchmarks.cost.stage import ROUTER_CORE, backends, take_the_other_core
+from benchmarks.cost.common import ROUTER_CORE, backends, take_the_other_core
 from benchmarks.processes import Process, fetch
 from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
@@ -41,7 +41,7 @@ def main() -> None:
             print("| Calls | MB | Tasks | Open files |\n|---|---|---|---|")
             for fifth in range(1, 6):
                 asyncio.run(soak(process, calls // 5))
-                loads.settle(process)
+                loads.wait_until_idle(process)
                 tasks = (fetch(f"{process.url}/tasks", headers=AUTHORIZATION) or b"").decode()
                 files = process.family[0].num_fds()
                 print(f"| {calls // 5 * fifth:,} | {process.memory() / 1e6:.0f} | {tasks} | {files} |", flush=True)

@@ -11,7 +11,7 @@ from time import monotonic
 
 from msgspec.structs import replace
 
-from llmgate.call import Call, Caller
+from llmgate.call import ANONYMOUS, Call, Caller
 from llmgate.claim import Lease
 from llmgate.concurrency import BackgroundTasks
 from llmgate.errors import GatewayError, PluginError, Retry, UnknownModelError
@@ -80,18 +80,20 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
 
 
 async def authenticate(chain: Chain, call: Call) -> Call:
-    caller = call.scope.get(KNOWN_CALLER) or (None if chain.authenticate else call.caller)
-    for step in () if caller else chain.authenticate:
-        caller = step.run(call)
-        if type(caller) is not Caller and not isinstance(caller := await awaited(caller), Caller | None):
-            raise PluginError(step.plugin, "authenticate must return a Caller, or None")
-        if caller is not None:
-            break
-    if caller is None:
-        message = "The request has no valid API key or login."
-        raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    caller = call.scope.get(KNOWN_CALLER) or (await _first_caller(chain, call) if chain.authenticate else ANONYMOUS)
     call.record.caller = caller.name
     return replace(call, caller=caller)
+
+
+async def _first_caller(chain: Chain, call: Call) -> Caller:
+    for step in chain.authenticate:
+        caller = step.run(call)
+        if isinstance(caller, Caller) or isinstance(caller := await awaited(caller), Caller):
+            return caller
+        if caller is not None:
+            raise PluginError(step.plugin, "authenticate must return a Caller, or None")
+    message = "The request has no valid API key or login."
+    raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
 
 
 async def rewrite(chain: Chain, call: Call) -> Call:

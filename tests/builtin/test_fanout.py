@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from llmgate import hookimpl
 from llmgate.builtin.fanout.merge import Merger
-from llmgate.builtin.fanout.ranges import Unassigned
+from llmgate.builtin.fanout.parts import Unassigned
 from llmgate.protocol import assemble_completion
 from llmgate.testing import Answer, Refusal, SimulatedServer, rig, until
 from tests.support import HELLO, SSE_HEAD, chunked, chunks_of, delta, events_of, http_reply, off, openai_client, raw_rig

@@ -1,13 +1,21 @@
 """Asks a backend what it is and what it has. No probe loads a model, wakes one or takes a slot."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
 from msgspec import Struct
 
-from llmgate.backends.backend import Backend
-from llmgate.backends.kinds import UNRECOGNISED
-from llmgate.backends.kinds.base import Json, ServerKind, entries
-from llmgate.backends.pool import Pool
 from llmgate.errors import BackendError, Failure
 from llmgate.reply import Reply
+
+if TYPE_CHECKING:
+    from llmgate.backends.backend import Backend
+    from llmgate.backends.kinds.base import ServerKind
+    from llmgate.backends.pool import Pool
+
+Json = dict[str, Any]
 
 
 class Probe(Struct, eq=False):
@@ -57,7 +65,7 @@ class Probe(Struct, eq=False):
         for kind in kinds:
             if await kind.detect(self):
                 return kind
-        return UNRECOGNISED
+        return self.pool.kinds["openai"]
 
 
 def _json(reply: Reply) -> Json:
@@ -66,3 +74,13 @@ def _json(reply: Reply) -> Json:
     except ValueError:
         return {}
     return {"data": value} if isinstance(value, list) else value if isinstance(value, dict) else {}
+
+
+def entries(document: Json, key: str) -> list[Json]:
+    found = document.get(key)
+    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
+
+
+def least(values: Iterable[object]) -> int | None:
+    """The smallest of those that are positive integers."""
+    return min((value for value in values if type(value) is int and value > 0), default=None)

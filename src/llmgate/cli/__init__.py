@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from llmgate import ConfigError, __version__
-from llmgate.cli import check, demo, explain, init, keygen, new_plugin, plugins, schema, serve, status
+from llmgate.cli import check, demo, explain, generate, plugins, schema, serve, status
 from llmgate.errors import suggest
 from llmgate.hooks.loader import Installed
 
@@ -17,11 +17,11 @@ COMMANDS = {
     "check": check.command,
     "status": status.command,
     "explain": explain.command,
-    "init": init.command,
-    "keygen": keygen.command,
+    "init": generate.init,
+    "keygen": generate.keygen,
     "plugins": plugins.command,
     "schema": schema.command,
-    "new-plugin": new_plugin.command,
+    "new-plugin": generate.new_plugin,
 }
 
 

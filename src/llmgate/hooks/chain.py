@@ -70,9 +70,11 @@ class Chain:
         self.route = self.steps["route"]
         self.observe = self.steps["observe"]
         self.admit = _the_one_admit(self.steps["admit"])
-        self.attempt = functools.reduce(_attempt_around, reversed(self.steps["attempt"]), relay)
-        innermost: CallNext = functools.partial(dispatch, self)
-        self.handle = functools.reduce(_handle_around, reversed(self.steps["handle"]), innermost)
+        self.attempt = self._nested("attempt", relay)
+        self.handle = self._nested("handle", functools.partial(dispatch, self))
+
+    def _nested(self, hook: str, innermost: CallNext) -> CallNext:
+        return functools.reduce(functools.partial(_around, hook), reversed(self.steps[hook]), innermost)
 
     async def reports(self, hook: str, *arguments: Any) -> dict[str, Any]:
         """Every plugin's answer or exception, by its name, since an operator still needs the others'."""
@@ -137,30 +139,15 @@ def _the_one_admit(steps: list[Step]) -> Step:
     raise ConfigError(f"{names} provide `admit`, and only one may. Turn one off with `enabled = false`.")
 
 
-def _handle_around(call_next: CallNext, step: Step) -> CallNext:
-    run = step.run
+def _around(hook: str, call_next: CallNext, step: Step) -> CallNext:
+    run, with_backend = step.run, hook == "attempt"
 
-    def handle(call: Call) -> Replying:
-        replying: Replying = run(call, call_next)
+    def enter(call: Call) -> Replying:
+        lease = call.lease if with_backend else None
+        replying: Replying = run(call, lease.backend, call_next) if lease else run(call, call_next)
         if not hasattr(replying, "__aenter__"):
-            raise _not_a_manager(step, "handle")
+            problem = f"{hook} must return call_next(call), or be an @asynccontextmanager that yields"
+            raise PluginError(step.plugin, problem)
         return replying
 
-    return handle
-
-
-def _attempt_around(call_next: CallNext, step: Step) -> CallNext:
-    run = step.run
-
-    def attempt(call: Call) -> Replying:
-        assert call.lease is not None
-        replying: Replying = run(call, call.lease.backend, call_next)
-        if not hasattr(replying, "__aenter__"):
-            raise _not_a_manager(step, "attempt")
-        return replying
-
-    return attempt
-
-
-def _not_a_manager(step: Step, hook: str) -> PluginError:
-    return PluginError(step.plugin, f"{hook} must return call_next(call), or be an @asynccontextmanager that yields")
+    return enter

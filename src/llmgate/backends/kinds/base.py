@@ -1,16 +1,11 @@
 """What the gateway knows about one kind of model server."""
 
-from __future__ import annotations
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
-
+from llmgate.backends.probe import Json, Probe
 from llmgate.routes import MODEL_ROUTES, ModelRoute
 
-if TYPE_CHECKING:
-    from llmgate.backends.probe import Probe
-
-Json = dict[str, Any]
 COMMON_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 TRANSCRIPTION_PATHS = ("/v1/audio/transcriptions", "/v1/audio/translations")
 IMAGE_PATHS = ("/v1/images/generations", "/v1/images/edits")
@@ -58,13 +53,3 @@ class ServerKind:
     async def discover(self, probe: Probe, models: list[Json]) -> Json:
         """Facts for `pool.learn`. `models` are the entries of its /v1/models. No probe may load or wake a model."""
         return {}
-
-
-def entries(document: Json, key: str) -> list[Json]:
-    found = document.get(key)
-    return [entry for entry in found if isinstance(entry, dict)] if isinstance(found, list) else []
-
-
-def least(values: Iterable[object]) -> int | None:
-    """The smallest of those that are positive integers."""
-    return min((value for value in values if type(value) is int and value > 0), default=None)

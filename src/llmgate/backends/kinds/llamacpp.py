@@ -1,12 +1,7 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from llmgate.backends.kinds.base import COMMON_PATHS, TRANSCRIPTION_PATHS, Json, ServerKind, least
-
-if TYPE_CHECKING:
-    from llmgate.backends.probe import Probe
+from llmgate.backends.kinds.base import COMMON_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.probe import Json, Probe, least
 
 
 class LlamaCpp(ServerKind):

@@ -1,11 +1,5 @@
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, Json, ServerKind, entries, least
-
-if TYPE_CHECKING:
-    from llmgate.backends.probe import Probe
+from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.probe import Json, Probe, entries, least
 
 
 class Sglang(ServerKind):

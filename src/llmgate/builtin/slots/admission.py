@@ -171,7 +171,7 @@ class Admission(Struct, eq=False):
                 waiter.error = None  # Heaps may keep the waiter a while, and must not keep the call with it.
 
     def _reason(self, backend: Backend, waited: bool) -> str:
-        claim, ranked = self._waiter.claim, list(self._backends)
+        claim, ranked = self._waiter.claim, self._backends
         if backend.overflow_after is not None and any(other.overflow_after is None for other in ranked):
             return f"overflow after {backend.overflow_after:g} s"
         best = ranked[0]

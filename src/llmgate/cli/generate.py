@@ -1,13 +1,54 @@
+"""The commands that write something to start from: a configuration, a key or a plugin."""
+
+import hashlib
+import json
 import keyword
 import re
+import secrets
 from argparse import ArgumentParser, Namespace
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
 from llmgate import ConfigError
-from llmgate.cli.common import Run
+from llmgate.cli.common import DEFAULT_CONFIG, Run
 from llmgate.hooks.loader import Installed
+
+
+def init(parser: ArgumentParser) -> Run:
+    """Write a commented starter configuration."""
+    parser.add_argument("path", nargs="?", type=Path, default=DEFAULT_CONFIG, help=f"default: {DEFAULT_CONFIG}")
+    return _run_init
+
+
+def _run_init(options: Namespace) -> None:
+    try:
+        with options.path.open("xb") as file:
+            file.write(files("llmgate.cli").joinpath("starter.toml").read_bytes())
+    except FileExistsError:
+        raise ConfigError(f"{options.path} already exists, and was left as it is.") from None
+    except OSError as error:
+        raise ConfigError(f"{options.path} cannot be written: {error.strerror}.") from None
+    flag = "" if options.path == DEFAULT_CONFIG else f" --config {options.path}"
+    print(f"Wrote {options.path}. Put your server's URL in it, then run `llmgate serve{flag}`.")
+
+
+def keygen(parser: ArgumentParser) -> Run:
+    """Make an API key, and the lines that admit it."""
+    parser.add_argument("name", nargs="?", default="me", help="the caller's name (default: me)")
+    parser.add_argument("--admin", action="store_true", help="let it use the admin routes")
+    return _run_keygen
+
+
+def _run_keygen(options: Namespace) -> None:
+    key = f"lg-{secrets.token_urlsafe(32)}"
+    digest = hashlib.sha256(key.encode()).hexdigest()
+    name = json.dumps(options.name, ensure_ascii=False)
+    print(f"Give this key to the caller. It is not stored, and cannot be shown again:\n\n  {key}\n")
+    print("Add its hash to llmgate.toml (to `keys`, if `auth` is already listed):\n")
+    print('[[plugins]]\nuse = "auth"')
+    print(f'keys = [{{ name = {name}, key = "sha256:{digest}"{", admin = true" * options.admin} }}]')
+
 
 _FILES = {
     "pyproject": "pyproject.toml",
@@ -17,13 +58,13 @@ _FILES = {
 }
 
 
-def command(parser: ArgumentParser) -> Run:
+def new_plugin(parser: ArgumentParser) -> Run:
     """Write a new folder with a typed, tested, installable plugin."""
     parser.add_argument("name", help="what `use` will call it, such as by-size")
-    return _run
+    return _run_new_plugin
 
 
-def _run(options: Namespace) -> None:
+def _run_new_plugin(options: Namespace) -> None:
     name = re.sub(r"[ _]+", "-", options.name.strip().lower()).removeprefix("llmgate-")
     if not re.fullmatch(r"[a-z][a-z0-9]*(-[a-z0-9]+)*", name) or name == "asgi":
         raise ConfigError(f"{options.name!r} cannot name a plugin. Use letters, digits and hyphens, as in by-size.")
