@@ -43,11 +43,11 @@ def members(raw: bytes) -> Mapping[Any, Raw]:
     """An object's members in order, repeats included, with their values undecoded."""
     if len(raw) <= LARGE:
         return _MEMBERS.decode(raw)
-    budget = iter(range(MOST_MEMBERS))
+    allowed = iter(range(MOST_MEMBERS))
 
     def counted(key_type: type[_Key], name: str) -> _Key:
         # Millions of tiny members would cost many times their size.
-        if next(budget, None) is None:
+        if next(allowed, None) is None:
             raise OverflowError
         return key_type(name)
 

@@ -25,8 +25,8 @@ def describe(server: SimulatedServer, path: str, query: str) -> dict[str, Any] |
         return {"loads": [{"num_running_reqs": server.active, "max_running_requests": server.slots}]}
     if kind == "ollama":
         tags = [{"name": name, "model": name, "size": 1000, "digest": "0" * 64} for name in server.models]
-        standing = {"context_length": server.context, "expires_at": "2100-01-01T00:00:00Z"}
-        running = [tag | standing for tag in tags if tag["name"] in loaded]
+        loaded_facts = {"context_length": server.context, "expires_at": "2100-01-01T00:00:00Z"}
+        running = [tag | loaded_facts for tag in tags if tag["name"] in loaded]
         answers: dict[str, dict[str, Any]] = {
             "/api/version": {"version": "0.12.0"},
             "/api/tags": {"models": tags},

@@ -47,7 +47,7 @@ class ServerKind:
         return route.path in self.paths or not any(route is built_in for built_in in MODEL_ROUTES)
 
     async def detect(self, probe: Probe) -> bool:
-        """Whether the server is of this kind. It is asked only where `owned_by` has not settled that."""
+        """Whether the server is of this kind. It is asked only if `owned_by` matched no kind."""
         return False
 
     async def discover(self, probe: Probe, models: list[Json]) -> Json:
