@@ -238,3 +238,20 @@ async def test_beats_are_safe_in_a_stream_that_has_ids_and_no_content_type():
         raw = (await test.chat(stream=True)).content
         assert b": keep-alive" in raw
         assert b"id:" not in raw
+
+
+async def test_a_plain_response_after_a_beat_becomes_a_stream_under_one_id():
+    class Late:
+        @hookimpl
+        @asynccontextmanager
+        async def handle(self, call, call_next):
+            await until(lambda: call.client.started)
+            async with call_next(call.without("stream")) as reply:
+                yield reply
+
+    async with rig(plugins=[{"use": "heartbeat", "interval": 0.01}, Late()]) as test:
+        reply = await test.client.post("/v1/responses", json={"model": "sim", "input": "Hi", "stream": True})
+    events = chunks_of(reply.content)
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    assert len({event["response"]["id"] for event in events if "response" in event}) == 1
+    assert events[-1]["response"]["output"][0]["content"][0]["text"] == DEFAULT_ANSWER

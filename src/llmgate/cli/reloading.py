@@ -43,13 +43,16 @@ async def _watch(path: Path, loaded: bytes, asked: asyncio.Event) -> None:
 
     # Its folder, since editors replace the file. Each timeout is a look too, for file systems that report nothing.
     folders = {path.parent, path.resolve().parent}
-    async for _ in awatch(*folders, watch_filter=None, recursive=False, rust_timeout=2000, yield_on_timeout=True):
-        if (found := _contents(path)) and found != loaded:
-            # Only once it has stopped changing: half of a file that is being saved may lack its `auth`.
-            await asyncio.sleep(_QUIET_SECONDS)
-            if _contents(path) == found:
-                loaded = found
-                asked.set()
+    try:
+        async for _ in awatch(*folders, watch_filter=None, recursive=False, rust_timeout=2000, yield_on_timeout=True):
+            if (found := _contents(path)) and found != loaded:
+                # Only once it has stopped changing: half of a file that is being saved may lack its `auth`.
+                await asyncio.sleep(_QUIET_SECONDS)
+                if _contents(path) == found:
+                    loaded = found
+                    asked.set()
+    except (OSError, RuntimeError) as error:  # As when the system has no watches left. Calls must go on.
+        logger.error("%s cannot be watched, so only SIGHUP reloads it: %s", path, error)
 
 
 def _contents(path: Path) -> bytes:
