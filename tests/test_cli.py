@@ -92,7 +92,7 @@ async def test_plugins_lists_hooks_and_options():
 def test_a_distribution_adds_a_command(monkeypatch, capsys):
     from llmgate.hooks import loader
 
-    point = EntryPoint("mint", "llmgate.cli.keygen:command", "llmgate.commands")
+    point = EntryPoint("mint", "llmgate.cli.generate:keygen", "llmgate.commands")
     monkeypatch.setattr(loader, "entry_points", lambda group: [point])
     assert main(["mint"]) == 0
     assert "sha256:" in capsys.readouterr().out

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager, suppress
 
 import pytest
 
-from llmgate import BackendError, Gateway, GatewayError, Lease, ModelRoute, Retry, Stage, hookimpl
+from llmgate import BackendError, Failure, Gateway, GatewayError, Lease, ModelRoute, Retry, Stage, hookimpl
 from llmgate.protocol import OPENAI
 from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, check_plugin, rig, until
 from tests.support import off, text_of
@@ -81,6 +81,48 @@ async def test_handle_and_attempt_may_both_suppress_an_error(hook):
         reply = await test.chat(stream=True)
         assert text_of(reply.content) == "One two"
         assert "error" not in reply.text
+    with pytest.raises(AssertionError, match="an error was swallowed"):
+        await check_plugin(Suppresses())
+
+
+async def test_an_attempt_hooks_own_backend_error_is_retried_elsewhere():
+    class Distrusts:
+        @hookimpl
+        def attempt(self, call, backend, call_next):
+            if backend.name == "a":
+                raise BackendError(Failure.SERVER, "It is not trusted.")
+            return call_next(call)
+
+    async with rig(SimulatedServer(), SimulatedServer(), plugins=[Distrusts()]) as test:
+        assert (await test.chat()).headers["x-llmgate-backend"] == "b"
+
+
+async def test_the_contract_check_finds_an_admit_that_ignores_groups():
+    class OnlyTheFirst:
+        lock = asyncio.Lock()
+
+        @hookimpl
+        @asynccontextmanager
+        async def admit(self, backends):
+            async with self.lock:
+                yield Lease(min(backends, key=lambda backend: backend.name))
+
+    with pytest.raises(AssertionError, match="ballots shared a backend"):
+        await check_plugin(OnlyTheFirst())
+
+
+async def test_a_call_that_times_out_in_a_fallbacks_queue_is_not_sent_back_to_the_first_model():
+    busy = SimulatedServer(["small"], slots=1, answer=Answer(hold=(hold := asyncio.Event())))
+    failover = {"use": "failover", "fallbacks": {"sim": ["small"]}}
+    async with rig(
+        SimulatedServer(answer=Refusal(500)), busy, plugins=[failover], limits={"wait_seconds": 0.05}
+    ) as test:
+        running = asyncio.create_task(test.chat(model="small"))
+        await until(lambda: busy.active)
+        assert (await test.chat()).json()["error"]["code"] == "queue_timeout"
+        assert len(test.servers[0].requests) == 1
+        hold.set()
+        await running
 
 
 @pytest.mark.parametrize(

@@ -148,3 +148,14 @@ async def test_a_plugins_kind_is_detected_and_decides_slots_routes_fields_and_wo
 
 def test_a_backend_may_state_a_plugins_kind():
     assert [member.server_kind.name for member in Gateway([backend("a", 1, kind="tiny")], [Tiny()]).pool] == ["tiny"]
+
+
+async def test_a_reload_cannot_drop_a_kind_that_a_backend_states(tmp_path):
+    tiny = '{ url = "127.0.0.1:1", kind = "tiny" }'
+    (path := tmp_path / "llmgate.toml").write_text(FILE % (tiny, '"tests.test_pool:Tiny"'))
+    gateway = Gateway.from_toml(path)
+    async with gateway.lifespan():
+        path.write_text(FILE % (tiny, ""))
+        with pytest.raises(ConfigError, match="'tiny' is not one of"):
+            await gateway.reload()
+        assert [member.server_kind.name for member in gateway.pool] == ["tiny"]

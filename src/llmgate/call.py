@@ -64,8 +64,8 @@ class Client:
     def queued(self) -> None:
         """Says that the call is about to wait, so a hang-up should be noticed from now on."""
 
-    def admitted(self) -> None:
-        """For the core to say that the call has its slot."""
+    def accepted(self) -> None:
+        """For the core to say that the call has a slot, or a place in the queue."""
 
 
 class Call(Struct, frozen=True, eq=False):

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from llmgate.call import ANONYMOUS, Call, Caller
 from llmgate.claim import Lease
 from llmgate.concurrency import BackgroundTasks
-from llmgate.errors import GatewayError, PluginError, Retry, UnknownModelError
+from llmgate.errors import BackendError, GatewayError, PluginError, Retry, UnknownModelError
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.chain import Chain, awaited
 from llmgate.reply import Reply
@@ -70,9 +70,12 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
                 raise PluginError(chain.admit.plugin, "admit must yield a Lease on one of the backends it was given")
             lease.backend.in_flight += lease.slots
             try:
-                call.client.admitted()
+                call.client.accepted()
                 async with chain.attempt(replace(call, lease=lease)) as reply:  # The `attempt` hooks, around `Relay`.
                     yield reply
+            except BackendError as error:
+                error.backend = error.backend or lease.backend  # An `attempt` hook may have raised it.
+                raise
             finally:
                 lease.backend.in_flight -= lease.slots
     finally:

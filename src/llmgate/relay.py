@@ -26,7 +26,7 @@ from llmgate.upstream.transports.base import UpstreamRequest, UpstreamResponse
 # A list of what may pass, not of what may not: a backend sets no cookie, and none of the gateway's own headers.
 _REPLY_HEADERS = frozenset({b"content-type", b"content-disposition", b"content-language", b"cache-control"})
 _MOST_ERROR_BYTES = 1024 * 1024
-_LATER: Any = None
+_UNSET: Any = None
 
 
 class Relay(Struct, eq=False):
@@ -35,11 +35,11 @@ class Relay(Struct, eq=False):
     _forwarded_headers: frozenset[bytes]
     _call: Call
     # These are set on entering.
-    _backend: Backend = _LATER
-    _client: UpstreamClient = _LATER
-    _breaker: CircuitBreaker = _LATER
-    _meter: Meter = _LATER
-    _attempt: Attempt = _LATER
+    _backend: Backend = _UNSET
+    _http: UpstreamClient = _UNSET
+    _breaker: CircuitBreaker = _UNSET
+    _meter: Meter = _UNSET
+    _attempt: Attempt = _UNSET
     _epoch: int = 0
     _began: float = 0.0
 
@@ -57,17 +57,17 @@ class Relay(Struct, eq=False):
         call, lease = self._call, self._call.lease
         assert lease is not None
         self._backend = backend = lease.backend
-        member = call.gateway.pool.member(backend)
-        self._client, self._breaker, self._epoch = member.client, member.breaker, member.breaker.epoch
+        upstream = call.gateway.pool.upstream(backend)
+        self._http, self._breaker, self._epoch = upstream.client, upstream.breaker, upstream.breaker.epoch
         self._meter = call.route.dialect.meter()
         self._began = monotonic()
         self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, call.claim.task)
         call.record.attempts.append(self._attempt)
-        self._client.acquire()
+        self._http.acquire()
         try:
             request = self._request()
             request.call, request.attempt = call, self._attempt
-            self._response = response = await self._client.transport.send(request)
+            self._response = response = await self._http.transport.send(request)
             if b"content-encoding" in response.headers:
                 self._response = response = decoded(response)
             return await self._open(response)
@@ -97,7 +97,7 @@ class Relay(Struct, eq=False):
             if self._response is not None:
                 await self._response.aclose(finished)
         finally:
-            await self._client.release()
+            await self._http.release()
 
     def __aiter__(self) -> Self:
         return self
@@ -106,7 +106,7 @@ class Relay(Struct, eq=False):
         if self._held is not None:
             held, self._held = self._held, None
             return held
-        response, timeout = self._response, self._client.timeouts.silence
+        response, timeout = self._response, self._http.timeouts.silence
         assert response is not None
         try:
             while not self._over:
@@ -139,18 +139,18 @@ class Relay(Struct, eq=False):
             headers[b"content-type"] = body.content_type
         headers |= call.backend_headers.raw
         if call.route.gated:
-            return self._client.request("POST", call.route.backend_path, call.query, headers, body.raw)
-        return self._client.request(call.method, quote(call.path), _with_model(call.query, theirs), headers, body.raw)
+            return self._http.request("POST", call.route.backend_path, call.query, headers, body.raw)
+        return self._http.request(call.method, quote(call.path), _with_model(call.query, theirs), headers, body.raw)
 
     async def _open(self, response: UpstreamResponse) -> Reply:
-        client, limits = self._client, self._call.gateway.limits
+        http, limits = self._http, self._call.gateway.limits
         self._attempt.status = status = response.status
         if status >= 300:
             said = b""
-            while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(client.timeouts.silence)):
+            while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(http.timeouts.silence)):
                 said += chunk
-            said, wordings = client.redact(said), self._call.gateway.pool.wordings
-            proxied = client.target.proxy is not None
+            said, wordings = http.redact(said), self._call.gateway.pool.wordings
+            proxied = http.target.proxy is not None
             raise failures.status_failure(status, response.headers, said, wordings, proxied=proxied)
         headers = _picked(response.headers, _REPLY_HEADERS)
         unlabelled = self._call.stream and headers.get(b"content-type", b"text/plain").startswith(b"text/plain")
@@ -158,7 +158,7 @@ class Relay(Struct, eq=False):
             headers[b"content-type"] = self._call.route.dialect.stream_type.encode()
         media = headers.get(b"content-type", b"application/json").partition(b";")[0].lower()
         if media == b"application/json":
-            body = self._whole(await read_whole(response, client.timeouts, limits.reply_bytes))
+            body = self._whole(await read_whole(response, http.timeouts, limits.reply_bytes))
             return Reply(status, Headers(headers), body, None, self._backend, self._attempt)
         if media == b"text/event-stream" or media.endswith((b"ndjson", b"jsonl")):
             framer = (Framer if media == b"text/event-stream" else LineFramer)(limits.event_bytes)
@@ -185,7 +185,7 @@ class Relay(Struct, eq=False):
     async def _up_to_first_event(self, response: UpstreamResponse) -> list[Event]:
         """Comments and pings are not yet an answer, so a failure after them can still be retried."""
         held: list[Event] = []
-        deadline = self._began + self._client.timeouts.first_byte
+        deadline = self._began + self._http.timeouts.first_byte
         while not self._over:
             try:
                 chunk = await response.read(max(deadline - monotonic(), 0.001))
@@ -226,14 +226,14 @@ class Relay(Struct, eq=False):
         self._over = True
         if self._failure is not None:
             return
-        client, attempt = self._client, self._attempt
+        http, attempt = self._http, self._attempt
         if error.failure is Failure.TIMEOUT:
-            error.message += f" ({getattr(client.timeouts, timeout):g} s, timeouts.{timeout})"
+            error.message += f" ({getattr(http.timeouts, timeout):g} s, timeouts.{timeout})"
         attempt.outcome, attempt.failure = "failed", error.failure
         # A backend's own words may quote the prompt, which a record must not hold.
         attempt.error = error.summary or error.message
         error.summary = f"Backend {self._backend.name!r}: {attempt.error}"
-        error.message = f"Backend {self._backend.name!r}: {client.redact(error.message.encode()).decode()}"
+        error.message = f"Backend {self._backend.name!r}: {http.redact(error.message.encode()).decode()}"
         error.args = (error.message,)
         error.backend = self._backend
         self._failure = error
@@ -250,7 +250,7 @@ def _blame_earlier_failures(call: Call, served_by: Backend) -> None:
     failed = {a.backend for a in call.record.attempts if a.failure in (Failure.SERVER, Failure.TIMEOUT)}
     for backend in filter(None, map(pool.get, failed - counted - {served_by.name})):
         counted.add(backend.name)
-        pool.member(backend).breaker.failed_alone()
+        pool.upstream(backend).breaker.failed_where_another_succeeded()
 
 
 def _with_model(query: bytes, model: str) -> bytes:

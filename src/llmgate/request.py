@@ -34,7 +34,7 @@ _PARSE_IN_THREAD_ABOVE = 2 * MIB
 
 
 class Requester(Client):
-    """What the pipeline needs of a client. This base is code in the same process; `HttpClient` is the other kind."""
+    """What the pipeline needs of a client. This base is code in the same process; `HttpRequester` is the other kind."""
 
     def __init__(self, body: bytes) -> None:
         self._body = body

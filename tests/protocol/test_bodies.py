@@ -176,6 +176,12 @@ def test_a_files_name_may_hold_anything(filename):
     assert (body.get("file"), body.get("model")) == ("audio", "m")
 
 
+@pytest.mark.parametrize("boundary", [b"----=_Part_1.2", b"a/b+c==", b"a:b"])
+def test_a_boundary_and_a_name_need_no_quotes(boundary):
+    raw = form((b"g[]", b"word")).replace(b"--B", b"--" + boundary).replace(b'"', b"")
+    assert FormBody(raw, b"multipart/form-data; boundary=%b; charset=utf-8" % boundary).get("g[]") == "word"
+
+
 @pytest.mark.parametrize("filler", ['"' + "[x" * 2**20 + '"', ",".join("0" * 2**20)], ids=["text", "many values"])
 def test_nesting_is_judged_alike_in_large_bodies(filler):
     raw = f"{'[' * 5}{filler}{']' * 5}".encode()

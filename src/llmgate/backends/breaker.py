@@ -41,8 +41,8 @@ class CircuitBreaker:
         elif error.failure is Failure.MISCONFIGURED:
             self._note(cause)
 
-    def failed_alone(self) -> None:
-        """Another backend has served a call that this one failed, so the call was not the cause."""
+    def failed_where_another_succeeded(self) -> None:
+        """Then the call itself was not the cause."""
         self._own_failures += 1
         if self._own_failures >= MOST_OWN_FAILURES and self._backend.state is State.READY:
             self._open(State.BACKED_OFF, "it fails calls that others serve")

@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 class _Owner:
     identity: object
     backends: list[Backend] = field(default_factory=list)
-    """Those in the pool."""
+    """The backends that it has in the pool."""
     wanted: Sequence[Backend] = ()
     state: State = State.READY
-    """For those that join."""
+    """The state in which its new backends join."""
     replaced: bool = False
     """By a reload, or by the failure of the reload that brought it. Its syncs no longer count."""
 
@@ -43,7 +43,7 @@ class Owners:
             self._check(owner, wanted)
             owner.wanted, owner.state = wanted, state
             if owner not in self._starting:
-                self._apply([owner], self._spare([owner]))
+                self._apply([owner], self._reusable([owner]))
 
     def forget(self, identity: object) -> None:
         self.sync(identity, (), State.READY)
@@ -95,27 +95,27 @@ class Owners:
                 raise ConfigError(f"backends[{index}]: {error}") from None
             names |= {backend.name} - {""}
 
-    def _spare(self, owners: Sequence[_Owner]) -> list[Backend]:
-        """Those that these owners have, and any that have left the pool but still hold calls."""
+    def _reusable(self, owners: Sequence[_Owner]) -> list[Backend]:
+        """The backends that these owners have, and any that have left the pool but still hold calls."""
         return [backend for owner in owners for backend in self.owned(owner.identity)] + self._pool.leaving
 
     def _replaceable(self, listed: Sequence[Backend]) -> list[Backend]:
-        spare = self._spare(self._stopping)
-        others = [b for b in self._pool if b not in spare and isinstance(b.target.transport, str)]
-        return spare + [backend for backend in others if any(map(backend.same_server, listed))]
+        reusable = self._reusable(self._stopping)
+        others = [b for b in self._pool if b not in reusable and isinstance(b.target.transport, str)]
+        return reusable + [backend for backend in others if any(map(backend.same_server, listed))]
 
-    def _apply(self, owners: Sequence[_Owner], spare: list[Backend]) -> None:
+    def _apply(self, owners: Sequence[_Owner], reusable: list[Backend]) -> None:
         """A server that stays keeps its `Backend`, even under a new name, so that none of its slots counts twice."""
         pool, wanted = self._pool, [backend for owner in owners for backend in owner.wanted]
-        kept = {backend: backend for backend in wanted if backend in spare}
-        spare = [backend for backend in spare if backend not in kept]
+        kept = {backend: backend for backend in wanted if backend in reusable}
+        reusable = [backend for backend in reusable if backend not in kept]
         for any_name in (False, True):
             for new in wanted:
-                twins = (old for old in spare if (any_name or old.name == new.name) and old.same_server(new))
-                if new not in kept and (old := next(twins, None)):
+                same = (old for old in reusable if (any_name or old.name == new.name) and old.same_server(new))
+                if new not in kept and (old := next(same, None)):
                     kept[new], new.name = old, new.name or old.name
-                    spare.remove(old)
-        for backend in filter(pool.__contains__, spare):
+                    reusable.remove(old)
+        for backend in filter(pool.__contains__, reusable):
             pool.remove(backend)
         for new, old in kept.items():
             if not old.same_options(new):

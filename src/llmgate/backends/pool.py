@@ -27,7 +27,9 @@ LONGEST_DISCOVERY = 10.0
 
 
 @dataclass
-class Member:
+class Upstream:
+    """The pool's means of reaching one backend, and of judging its failures."""
+
     client: UpstreamClient
     breaker: CircuitBreaker
 
@@ -37,7 +39,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.owners = Owners(self)
-        self._members: dict[Backend, Member] = {}
+        self._upstreams: dict[Backend, Upstream] = {}
         self._left: list[Backend] = []
         self._serving: dict[tuple[str, str, str], list[Backend]] = {}
         self._watchers: dict[Callable[[Backend], None], None] = {}
@@ -45,16 +47,16 @@ class Pool:
         self.configure(Timeouts(), BUILT_IN)
 
     def __iter__(self) -> Iterator[Backend]:
-        return iter(list(self._members))
+        return iter(list(self._upstreams))
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._upstreams)
 
     def __contains__(self, backend: object) -> bool:
-        return backend in self._members
+        return backend in self._upstreams
 
     def get(self, name: str) -> Backend | None:
-        return next((backend for backend in self._members if backend.name == name), None)
+        return next((backend for backend in self._upstreams if backend.name == name), None)
 
     @property
     def leaving(self) -> list[Backend]:
@@ -79,22 +81,22 @@ class Pool:
         self._client(backend)
 
     def add(self, backend: Backend, state: State = State.READY) -> Backend:
-        names = {member.name for member in self._members}
+        names = {other.name for other in self._upstreams}
         if backend.name in names:
             raise ConfigError(f"there are two backends named {backend.name!r}.")
-        member = self._new_member(backend)
+        upstream = self._new_upstream(backend)
         spare = (f"backend-{number}" for number in range(len(names) + 1, 2 * len(names) + 2))
         backend.name = backend.name or next(name for name in spare if name not in names)
         backend.state = state
         self._resolve_kind(backend)
-        self._members[backend] = member
+        self._upstreams[backend] = upstream
         self._changed(backend)
         return backend
 
     def remove(self, backend: Backend) -> None:
         """It gets no new calls; those that it has run to their end."""
         self.set_state(backend, State.DRAINING)
-        self._retire(self._members.pop(backend).client)
+        self._retire(self._upstreams.pop(backend).client)
         self._left = [*self.leaving, backend]
         self._changed(backend)
 
@@ -103,16 +105,16 @@ class Pool:
         client = self._client(like)
         backend.adopt(like)
         self._resolve_kind(backend)
-        if member := self._members.get(backend):
-            self._retire(member.client)
-            member.client = client
+        if upstream := self._upstreams.get(backend):
+            self._retire(upstream.client)
+            upstream.client = client
             self._changed(backend)
 
     def set_state(self, backend: Backend, state: State, note: str = "") -> None:
-        member = self._members.get(backend)
-        if member is None or (backend.state is state and state is not State.BACKED_OFF):
+        upstream = self._upstreams.get(backend)
+        if upstream is None or (backend.state is state and state is not State.BACKED_OFF):
             return
-        member.breaker.state_changed()
+        upstream.breaker.state_changed()
         backend.evictions += state is State.DOWN
         backend.state, backend.note = state, note
         level = logging.WARNING if state in (State.DOWN, State.BACKED_OFF) else logging.INFO
@@ -128,7 +130,7 @@ class Pool:
         news = {k: v for k, v in facts.items() if k not in backend.stated and getattr(backend, k) != v}
         vars(backend).update(news)
         self._resolve_kind(backend)
-        if news and backend in self._members:
+        if news and backend in self._upstreams:
             self._changed(backend)
 
     def note(self, backend: Backend, note: str) -> None:
@@ -146,7 +148,7 @@ class Pool:
     def models(self) -> dict[str, list[Backend]]:
         """Each model, and the backends that have it, live or not."""
         found: dict[str, list[Backend]] = {}
-        for backend in self._members:
+        for backend in self._upstreams:
             for model in backend.models:
                 found.setdefault(model, []).append(backend)
         return found
@@ -154,7 +156,7 @@ class Pool:
     def names(self, model: str) -> list[str]:
         """Every name of a model, such as Ollama's with and without `:latest`. One that the pool lists is first."""
         names = []
-        for backend in self._members:
+        for backend in self._upstreams:
             if backend.aliases and backend.serves(model):
                 theirs = backend.canonical_name(model)
                 names += [model if model in backend.models else theirs, theirs]
@@ -166,7 +168,7 @@ class Pool:
         key = (model, route.path, route.name)
         found = self._serving.get(key)
         if found is None:
-            found = [b for b in self._members if b.live and b.has_route(route) and (not model or b.serves(model))]
+            found = [b for b in self._upstreams if b.live and b.has_route(route) and (not model or b.serves(model))]
             if found and route.gated:  # Clients choose the other keys, without bound.
                 self._serving[key] = found
         return found
@@ -176,7 +178,7 @@ class Pool:
 
         Any status is returned. No answer raises `BackendError`, and changes no state.
         """
-        return replace(await self.member(backend).client.fetch(path, json, timeout), backend=backend)
+        return replace(await self.upstream(backend).client.fetch(path, json, timeout), backend=backend)
 
     async def discovery(self) -> None:
         """Waits, for a while, until each backend that has just been added or undrained has been probed."""
@@ -185,7 +187,7 @@ class Pool:
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(LONGEST_DISCOVERY):
-                    while any(map(_awaits_probe, self._members)):
+                    while any(map(_awaits_probe, self._upstreams)):
                         await changed.wait()
                         changed.clear()
         finally:
@@ -196,30 +198,29 @@ class Pool:
     def configure(self, timeouts: Timeouts, kinds: Mapping[str, ServerKind]) -> None:
         self._timeouts, self.kinds, self.wordings = timeouts, kinds, all_wordings(kinds.values())
         self._serving.clear()
-        for backend, member in self._members.items():
-            member.client.use_timeouts(timeouts)
+        for backend, upstream in self._upstreams.items():
+            upstream.client.use_timeouts(timeouts)
             self._resolve_kind(backend)
 
-    def member(self, backend: Backend) -> Member:
-        member = self._members.get(backend)
-        if member is None:  # It left the pool while a call held a lease on it.
-            member = self._new_member(backend)
-            member.client.retired = True
-        return member
+    def upstream(self, backend: Backend) -> Upstream:
+        upstream = self._upstreams.get(backend)
+        if upstream is None:  # It left the pool while a call held a lease on it.
+            upstream = self._new_upstream(backend)
+            upstream.client.retired = True
+        return upstream
 
     async def aclose(self) -> None:
-        for member in list(self._members.values()):
-            member.breaker.close()
-            await member.client.transport.aclose()
+        for upstream in list(self._upstreams.values()):
+            upstream.breaker.close()
+            await upstream.client.transport.aclose()
         await asyncio.gather(*self._closing)
 
-    def _new_member(self, backend: Backend) -> Member:
+    def _new_upstream(self, backend: Backend) -> Upstream:
         set_state, note = functools.partial(self.set_state, backend), functools.partial(self.note, backend)
-        return Member(self._client(backend), CircuitBreaker(backend, set_state, note))
+        return Upstream(self._client(backend), CircuitBreaker(backend, set_state, note))
 
     def _client(self, backend: Backend) -> UpstreamClient:
-        if (kind := backend.stated.get("kind")) is not None and kind not in self.kinds:
-            raise ConfigError(f"kind: {kind!r} is not one of {', '.join(self.kinds)}.{suggest(str(kind), self.kinds)}")
+        check_kind(backend, self.kinds)
         return UpstreamClient(backend.target, self._timeouts)
 
     def _resolve_kind(self, backend: Backend) -> None:
@@ -243,6 +244,11 @@ class Pool:
                 watcher(backend)
             except Exception:
                 logger.exception("A watcher of the pool raised.")
+
+
+def check_kind(backend: Backend, kinds: Mapping[str, ServerKind]) -> None:
+    if (kind := backend.stated.get("kind")) is not None and kind not in kinds:
+        raise ConfigError(f"kind: {kind!r} is not one of {', '.join(kinds)}.{suggest(str(kind), kinds)}")
 
 
 def _awaits_probe(backend: Backend) -> bool:

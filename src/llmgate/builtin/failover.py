@@ -26,7 +26,7 @@ from llmgate import (
     hookimpl,
 )
 
-_MOST_DEATHS = 2
+_MOST_DEATHS = 2  # After that many, the call may be what kills the servers.
 
 
 class Failover:
@@ -88,7 +88,7 @@ class _Tries(Struct, eq=False):
 
 
 class _Plan:
-    """What one dispatch has tried, and what it tries next."""
+    """What one call, ballot or part has tried, and what it tries next."""
 
     def __init__(self, plugin: Failover, call: Call) -> None:
         self._plugin = plugin
@@ -121,18 +121,19 @@ class _Plan:
 
     def _after_refusal(self, error: GatewayError) -> float:
         """No backend was tried: none is left, or other calls have used up the queue or the caller's limits."""
-        crowded_out = Retry.AFTER_OTHER_CALLS in error.retry
-        may_try_again = isinstance(error, NoBackendError) and not crowded_out and self._transient
+        no_room = Retry.AFTER_OTHER_CALLS in error.retry
+        timed_out = no_room and isinstance(error, NoBackendError)
+        may_try_again = not no_room and isinstance(error, NoBackendError) and self._transient
         if may_try_again and not self._fallbacks:
             return self._try_the_same_again()
-        if self._first_model and not self._fallbacks:
+        if self._first_model and not self._fallbacks and not timed_out:
             (self._call, self._avoid, self._transient), self._first_model = self._first_model, None
             self._call.record.notes.pop("fallback", None)
             return self._try_the_same_again()
         if may_try_again and not self._first_model:
             self._first_model = self._call, self._avoid.copy(), self._transient.copy()
-        # Telling the client to wait would invite a call that kills its server to come again.
-        if self._last is None or (crowded_out and not self._deaths):
+        # A 429 would invite a call that kills its server to come again.
+        if self._last is None or timed_out or (no_room and not self._deaths):
             self._last = error
         self._fall_back(self._last)
         return 0
@@ -143,7 +144,7 @@ class _Plan:
         if error.failure is Failure.DIED:
             self._deaths.add(backend)
         if not error.retry & ~Retry.WAIT or len(self._deaths) >= _MOST_DEATHS:
-            raise _final(error, retried=len(self._deaths) >= _MOST_DEATHS)  # It may be what kills them.
+            raise _final(error, retried=len(self._deaths) >= _MOST_DEATHS)
         if Retry.LARGER_CONTEXT in error.retry:
             size, pool = failed.context, self._call.gateway.pool
             self._avoid.update(other.name for other in pool if not (size and other.context and other.context > size))

@@ -102,7 +102,7 @@ class _Watch:
                     self._pool.learn(backend, probed=True)
                     guessed = self._slots_guessed
                     await self._check()
-                    if guessed and self._slots_guessed:  # It would not say.
+                    if guessed and self._slots_guessed:  # The probe failed, so the guess must not stay.
                         self._slots_guessed = False
                         self._pool.learn(backend, slots=None)
                 self.probed_once.set()
@@ -138,7 +138,7 @@ class _Watch:
             else:
                 state, note = State.LOADING if error.failure is Failure.BUSY else State.DOWN, error.message
         except Exception:
-            logger.exception("Backend %r gave a probe an answer that could not be read.", backend.name)
+            logger.exception("Probing %r failed: its answer is malformed, or a server kind has a bug.", backend.name)
             return pool.note(backend, "its answer to a probe could not be read")
         # Only if nothing newer is known. A back-off ends by its own clock: a server can be well and too busy.
         if before == (backend.state, backend.evictions) and (returning or state is not State.READY):

@@ -11,7 +11,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any
 
-from llmgate.config.validation import check_options, convert, unknown_key
+from llmgate.config.validation import check_options, convert, parameters, unknown_key
 from llmgate.errors import ConfigError, suggest
 from llmgate.hooks.specs import Position, Stage
 
@@ -130,6 +130,9 @@ def _make(
     if not callable(factory):
         raise ConfigError(f"{where}.use: {use!r} must name a class, or a function that returns a plugin.")
     where = f"{where} ({use})"
+    for reserved in {"use", "name", "enabled"}.intersection(parameters(factory)):
+        if parameters(factory)[reserved].default is inspect.Parameter.empty:
+            raise ConfigError(f"{where}: its option {reserved!r} can never be set, since that key is the gateway's.")
     keywords = check_options(factory, options, where, directory)
     try:
         return Plugin(name, factory(**keywords), made_from=(use, options))

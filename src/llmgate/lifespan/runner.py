@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from starlette.types import Receive, Send
 
 from llmgate.backends.backend import Backend
+from llmgate.backends.pool import check_kind
 from llmgate.concurrency import BackgroundTasks
 from llmgate.errors import ConfigError, GatewayError
 from llmgate.hooks.loader import Plugin
@@ -18,7 +19,7 @@ from llmgate.lifespan.plugins import PluginLifespans, detached
 from llmgate.lifespan.snapshot import Snapshot
 from llmgate.lifespan.workers import warn_of_other_workers
 from llmgate.server.app import HttpApp
-from llmgate.server.disconnect import RunningCalls
+from llmgate.server.disconnect import DisconnectWatches
 
 if TYPE_CHECKING:
     from llmgate.gateway import Gateway
@@ -35,7 +36,7 @@ class Runner:
         self.drains = 0
         self.background = BackgroundTasks()
         self._gateway, self._pool = gateway, gateway.pool
-        self._http_calls = RunningCalls()
+        self._watches = DisconnectWatches()
         self._lifespans = PluginLifespans()
         self._retiring: set[Snapshot] = set()
         self._task: asyncio.Task[None] | None = None
@@ -54,6 +55,8 @@ class Runner:
         """Starts what is new, swaps, and stops the old once its calls have ended."""
         async with self._reloading:
             old, (new, backends) = self.snapshot, load()
+            for backend in backends:
+                check_kind(backend, new.kinds)
             starting = [plugin for plugin in new.plugins if plugin not in old.plugins]
             stopping = [plugin.instance for plugin in old.plugins if plugin not in new.plugins]
             try:
@@ -76,7 +79,7 @@ class Runner:
                 while busy := [snapshot for snapshot in (self.snapshot, *self._retiring) if snapshot.calls.count]:
                     await busy[0].calls.idle()
         except TimeoutError:
-            self._http_calls.cancel_all(shutting_down)
+            self._watches.cancel_all(shutting_down)
         finally:
             self.drains -= 1
 
@@ -102,7 +105,7 @@ class Runner:
     def _use(self, new: Snapshot) -> None:
         self.snapshot = new
         self.app = HttpApp(
-            self._gateway, new.settings, new.router, new.chain, new.calls, self._http_calls, self.background
+            self._gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background
         )
         self._pool.configure(new.settings.timeouts, new.kinds)
 
@@ -139,7 +142,7 @@ class Runner:
             for plugin in self.snapshot.plugins:
                 self._pool.owners.forget(plugin.instance)
             await self._pool.aclose()
-            self._http_calls.close()
+            self._watches.close()
             self.running = False
 
 

@@ -2,18 +2,19 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec import UNSET
-from multipart import MultipartError, MultipartSegment, PushMultipartParser, parse_options_header
+from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from llmgate.errors import invalid
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import BYTES_PER_TOKEN, MEDIA_TOKENS, Body, refuse_ambiguous
 
 MOST_PARTS = 1000
-_MOST_HEADER_BYTES = 8192
-_NAME_OR_QUOTED = re.compile(r""""(?:[^"\\]|\\.)*+"|;\s*+(name[*\d]*+)\s*+=""", re.IGNORECASE)
+# `multipart` ends an unquoted value at its first `=` or `[`, which clients do put in boundaries and names.
+_PARAMETER = re.compile(r""";\s*+([^;=\s]++)\s*+=\s*+(?:"((?:[^"\\]|\\.)*+)"|([^;]*+))""")
 
 
 class _Part(NamedTuple):
@@ -41,9 +42,10 @@ class FormBody(Body):
 
     def _split(self, boundary: bytes) -> Iterator[_Part]:
         start = self.raw.find(self._delimiter)
-        with PushMultipartParser(boundary, max_header_size=_MOST_HEADER_BYTES, header_charset="latin-1") as parser:
+        parser = PushMultipartParser(boundary, max_header_size=8192, max_header_count=32, header_charset="latin-1")
+        with parser:
             segments = (event for event in parser.parse(self.raw) if isinstance(event, MultipartSegment))
-            found = [segment for segment, _ in zip(segments, range(MOST_PARTS + 1), strict=False)]
+            found = list(islice(segments, MOST_PARTS + 1))
             if len(found) > MOST_PARTS:
                 raise invalid(f"The form has more than {MOST_PARTS} parts.")
         for segment in found:
@@ -95,13 +97,18 @@ class FormBody(Body):
 
 
 def content_type_parameter(content_type: bytes, name: str) -> str:
-    return str(parse_options_header(content_type.decode("latin-1"))[1].get(name, ""))
+    return next((value for key, value in _parameters(content_type.decode("latin-1")) if key == name), "")
+
+
+def _parameters(header: str) -> list[tuple[str, str]]:
+    found = _PARAMETER.findall(header)
+    return [(key.lower(), re.sub(r"\\(.)", r"\1", quoted) or bare.strip()) for key, quoted, bare in found]
 
 
 def _only_name(segment: MultipartSegment) -> str:
     """Servers disagree on which of two names counts, and on whether `name*` is one."""
     dispositions = [value for header, value in segment.headerlist if header == "Content-Disposition"]
-    names = [name.lower() for value in dispositions for name in _NAME_OR_QUOTED.findall(value) if name]
-    if len(dispositions) != 1 or names != ["name"]:
+    names = [pair for pair in _parameters(dispositions[0]) if pair[0].partition("*")[0] == "name"]
+    if len(dispositions) != 1 or [key for key, _ in names] != ["name"]:
         raise invalid("Each part of the form must have exactly one name.")
-    return str(segment.name)
+    return names[0][1]

@@ -21,9 +21,9 @@ from llmgate.reply import Reply
 from llmgate.request import new_call, new_id
 from llmgate.routes import Endpoint, ModelRoute, passthrough_route
 from llmgate.server import cors
-from llmgate.server.disconnect import RunningCalls
+from llmgate.server.disconnect import DisconnectWatches
 from llmgate.server.request import request_headers
-from llmgate.server.response import HttpClient
+from llmgate.server.response import HttpRequester
 from llmgate.server.router import Router, normalise, own_path
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class HttpApp:
     router: Router
     chain: Chain
     calls: InFlight
-    running: RunningCalls
+    watches: DisconnectWatches
     background: BackgroundTasks
 
     def serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[object]:
@@ -66,9 +66,10 @@ class HttpApp:
         except GatewayError as error:
             refusal = error
 
-        shape, call_id = route or passthrough_route(path), new_id()
-        client = HttpClient(self.running, receive, send, headers, shape.dialect, call_id, settings.timeouts.client)
-        call = new_call(self.gateway, call_id, shape, headers, scope, client)
+        # An endpoint or an unknown path has a route too, which says the dialect of its errors.
+        called, call_id = route or passthrough_route(path), new_id()
+        client = HttpRequester(self.watches, receive, send, headers, called.dialect, call_id, settings.timeouts.client)
+        call = new_call(self.gateway, call_id, called, headers, scope, client)
         if refusal is not None:
             return client.fail(refusal)
         if origin is not None and method == "OPTIONS":
@@ -82,7 +83,7 @@ class HttpApp:
             return client.fail(_wrong_method(route))
         return self._serve_call(call, client)
 
-    async def _serve_call(self, call: Call, client: HttpClient) -> None:
+    async def _serve_call(self, call: Call, client: HttpRequester) -> None:
         with self.calls:
             try:
                 async with pipeline.run(self.chain, call, client, self.background) as reply:
@@ -95,7 +96,7 @@ class HttpApp:
                 pass
 
     async def _serve_endpoint(
-        self, call: Call, client: HttpClient, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send
+        self, call: Call, client: HttpRequester, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send
     ) -> None:
         started = False
 

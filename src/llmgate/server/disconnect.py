@@ -16,8 +16,8 @@ from llmgate.errors import GatewayError
 YOUNG_SECONDS = 0.05
 
 
-class RunningCalls:
-    """Every call of one gateway that has an HTTP client."""
+class DisconnectWatches:
+    """The watches of one gateway's running calls."""
 
     def __init__(self) -> None:
         self.young: dict[DisconnectWatch, float] = {}
@@ -52,13 +52,13 @@ class DisconnectWatch:
     _listener: asyncio.Task[None] | None = None
     _cause: Exception | None = None
 
-    def __init__(self, running: RunningCalls, receive: Receive) -> None:
-        self._running = running
+    def __init__(self, watches: DisconnectWatches, receive: Receive) -> None:
+        self._watches = watches
         self._receive = receive
 
     def __enter__(self) -> None:
         self._task = asyncio.current_task()
-        self._running.add(self)
+        self._watches.add(self)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -68,8 +68,8 @@ class DisconnectWatch:
 
     def listen(self) -> None:
         if self._task is not None and self._listener is None:
-            del self._running.young[self]
-            self._running.listening.add(self)
+            del self._watches.young[self]
+            self._watches.listening.add(self)
             self._listener = asyncio.create_task(self._wait_for_disconnect())
 
     def cancel(self, error: GatewayError | None = None) -> None:
@@ -84,9 +84,9 @@ class DisconnectWatch:
         if task is None:
             return False
         if self._listener is None:
-            del self._running.young[self]
+            del self._watches.young[self]
         else:
-            self._running.listening.discard(self)
+            self._watches.listening.discard(self)
             self._listener.cancel()
             self._listener = None
         return self._cause is not None and task.uncancel() == 0

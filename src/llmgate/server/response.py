@@ -19,7 +19,7 @@ from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.events import NDJSON, SSE, Event
 from llmgate.reply import Reply
 from llmgate.request import Requester
-from llmgate.server.disconnect import DisconnectWatch, RunningCalls
+from llmgate.server.disconnect import DisconnectWatch, DisconnectWatches
 from llmgate.server.request import read_body
 
 _UNBUFFERED = {b"cache-control": b"no-cache", b"x-accel-buffering": b"no"}
@@ -27,7 +27,7 @@ _backend_header = functools.lru_cache(1024)(header_value)
 _EVENT_TYPES = (SSE.encode(), NDJSON.encode())
 
 
-class HttpClient(DisconnectWatch, Requester):
+class HttpRequester(DisconnectWatch, Requester):
     _streaming = False
     _media = b""
     """The content type that went out with the status."""
@@ -41,7 +41,7 @@ class HttpClient(DisconnectWatch, Requester):
 
     def __init__(
         self,
-        running: RunningCalls,
+        watches: DisconnectWatches,
         receive: Receive,
         send: Send,
         headers: Headers,
@@ -49,7 +49,7 @@ class HttpClient(DisconnectWatch, Requester):
         call_id: str,
         write_timeout: float,
     ) -> None:
-        super().__init__(running, receive)
+        super().__init__(watches, receive)
         self._send, self._headers, self._dialect = send, headers, dialect
         self._call_id, self._write_timeout, self._wrote_at = call_id, write_timeout, monotonic()
 
@@ -66,9 +66,9 @@ class HttpClient(DisconnectWatch, Requester):
 
     def queued(self) -> None:
         self.listen()
-        self.admitted()
+        self.accepted()
 
-    def admitted(self) -> None:
+    def accepted(self) -> None:
         if self._immediate and not self._media and self._task is not None:
             self._start_beat()
 
@@ -160,7 +160,7 @@ class HttpClient(DisconnectWatch, Requester):
     async def finish(self, reply: Reply) -> bool:
         body = reply.body
         if not self._media:
-            self._media = b"sent"
+            self._media = b"application/octet-stream"  # Once a whole reply has begun, no error can be added to it.
             await self._put(self._start(reply.status, _headers(reply, {b"content-length": b"%d" % len(body)})))
         elif reply.stream is None and (self._streaming or reply.status >= 400):
             body = self._as_events(reply)

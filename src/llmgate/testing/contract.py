@@ -10,6 +10,8 @@ import stat
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+import httpx
+
 from llmgate import Backend, Call, hookimpl
 from llmgate.testing.harness import Rig, rig
 from llmgate.testing.script import Answer, Refusal
@@ -35,8 +37,11 @@ async def check_plugin(
     tasks, sockets = asyncio.all_tasks(), _open_sockets()
     echo, problems = _RouteEcho(plugin), list[str]()
     servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {})}) for _ in range(3)]
-    replaces_slots = hasattr(getattr(plugin, "admit", None), "llmgate_impl") and getattr(plugin, "name", "") != "slots"
-    plugins = [echo, plugin, *[{"use": "slots", "enabled": False}] * replaces_slots]
+    plugins: list[object] = [echo, plugin]
+    if admits := hasattr(getattr(plugin, "admit", None), "llmgate_impl"):
+        plugins.append({"use": "vote", "wait": "all"})
+        if getattr(plugin, "name", "") != "slots":
+            plugins.append({"use": "slots", "enabled": False})
     async with _logged_failures(problems), rig(*servers, plugins=plugins) as test:
         test.client.headers.update(headers or {})
         for (name, steps), stream in itertools.product(_scenarios().items(), (False, True)):
@@ -45,7 +50,7 @@ async def check_plugin(
             if _SLOT_HELD in found:
                 break  # With a slot gone, nothing after this would mean much.
         else:
-            problems += await _crowd(test, fields or {})
+            problems += await _crowd(test, fields or {}, [{}, {"redundancy": 3}, {"n": 2}] if admits else [{}])
         if not any(record.outcome == "ok" for record in test.records):
             problems.append("no call succeeded; if the plugin needs `headers`, `fields` or `tags`, give them")
     if echo.differed:
@@ -106,27 +111,34 @@ async def _run(test: Rig, first: Step, rest: Step, hangs_up: bool, fields: dict[
     if hangs_up:
         await asyncio.wait([call], timeout=0.05)  # Time for the first events to pass through the plugin.
     call.cancel()
-    await asyncio.gather(call, return_exceptions=True)
+    (reply,) = await asyncio.gather(call, return_exceptions=True)
     try:
         await until(lambda: len(test.records) > before, _TIMEOUT)
         async with asyncio.timeout(_TIMEOUT):
             await test.idle()
     except (AssertionError, TimeoutError):
         problems.append(_SLOT_HELD)
+    if isinstance(reply, httpx.Response) and fields["stream"] and reply.is_success and "[DONE]" not in reply.text:
+        problems += ["an error was swallowed, so a cut stream looked whole"] * ("error" not in reply.text)
     problems += [f"{record.error}" for record in test.records[before:] if record.code == "internal_error"]
     return problems
 
 
-async def _crowd(test: Rig, fields: Mapping[str, Any]) -> list[str]:
+async def _crowd(test: Rig, fields: Mapping[str, Any], extras: list[dict[str, Any]]) -> list[str]:
     """Sends more calls at once than there are slots."""
     for server in test.servers:
         server.answer, server.peak = Answer(delay=0.02), 0
     try:
         async with asyncio.timeout(_TIMEOUT):
-            await asyncio.gather(*(test.chat(f"One of many: {number}", **fields) for number in range(8)))
+            replies = await asyncio.gather(*(test.chat("One of many", **{**fields, **more}) for more in extras * 6))
     except TimeoutError:
         return ["a call that had to wait for a slot never ended"]
-    return ["a server was sent more calls than it has slots"] * any(server.peak > 1 for server in test.servers)
+    problems = []
+    if any(server.peak > 1 for server in test.servers):
+        problems.append("a server was sent more calls than it has slots")
+    if len(extras) > 1 and any(reply.headers.get("x-llmgate-vote-backends", "3") != "3" for reply in replies):
+        problems.append("a vote's ballots shared a backend; apply the claim's `group` in `admit`")
+    return problems
 
 
 class _RouteEcho:
