@@ -239,6 +239,24 @@ async def test_a_reload_replaces_the_backend_while_its_job_goes_on(tmp_path):
             assert (len(provider.batches), provider.asked["cancel"], len(gateway.pool)) == (3, 0, 1)
 
 
+@pytest.mark.parametrize("heartbeat", [False, True])
+@pytest.mark.parametrize(
+    ("path", "answer", "last_event"),
+    [
+        ("/v1/chat/completions", {"id": "c", "choices": [], "usage": USAGE}, "data: [DONE]"),
+        ("/v1/responses", {"id": "r", "status": "incomplete"}, "event: response.incomplete"),
+    ],
+)
+async def test_an_empty_answer_is_still_a_whole_stream(path, answer, last_event, heartbeat, tmp_path):
+    beats = [{"use": "heartbeat", "models": {"batch/*": {"immediate": True}}}] if heartbeat else []
+    async with deferring(tmp_path, Scripted(lambda body: response(answer)), plugins=beats) as test:
+        reply = await test.client.post(path, json=chat_body("Hello", model="batch/big", stream=True))
+        await test.idle()
+        assert reply.headers["content-type"].startswith("text/event-stream")
+        assert reply.text.split("\n\n")[-2].splitlines()[0] == last_event
+        assert [record.outcome for record in test.records] == ["ok"]
+
+
 async def test_a_provider_of_ones_own(tmp_path):
     class Shouting:
         async def upload(self, path, bodies):

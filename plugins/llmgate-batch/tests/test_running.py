@@ -65,6 +65,15 @@ async def test_a_line_that_fails_goes_to_the_error_file_alone(tmp_path):
         ]
 
 
+async def test_a_jobs_input_tokens_include_those_that_anthropic_counts_apart(tmp_path):
+    line = request("a", "word " * 200, max_tokens=5) | {"url": "/v1/messages"}
+    async with batching(tmp_path, SimulatedServer(slots=1)) as (test, sdk):
+        await run(sdk, jsonl([line]), endpoint="/v1/messages")
+        usage = (await run(sdk, jsonl([line]), endpoint="/v1/messages")).usage
+        assert usage.input_tokens == test.records[-1].usage.prompt_tokens
+        assert usage.input_tokens >= usage.input_tokens_details.cached_tokens > 100
+
+
 async def test_an_interactive_call_goes_first(tmp_path):
     async with batching(tmp_path, server := stalling(0, slots=1)) as (test, sdk):
         batch = await start(sdk, numbered(10))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.json import encode
 
 from llmgate import Attempt, BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
-from llmgate.protocol import SSE, loads
+from llmgate.protocol import OPENAI, RESPONSES, SSE, Event, completion_events, loads
 from llmgate_batch.deferred.batcher import Batcher, LineAssignment
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
@@ -78,12 +79,17 @@ class _DeferredRequest:
 
     def answer(self, body: dict[str, Any]) -> _BufferedResponse:
         try:
-            events = self._dialect.as_events(body, include_usage=self._include_usage) if self._stream else None
-            if events is not None:
+            if self._stream and (events := self._events(body)):
                 return _BufferedResponse(SSE, b"".join(event.raw for event in events))
         except (TypeError, AttributeError):
             raise BackendError(Failure.REJECTED, "its result is malformed", status=502, code="batch_failed") from None
         return _BufferedResponse("application/json", encode(body))
+
+    def _events(self, body: dict[str, Any]) -> Iterable[Event] | None:
+        """`as_events` alone makes no stream of an empty answer, which has been paid for like any other."""
+        if self._dialect is OPENAI:
+            return completion_events(body, include_usage=self._include_usage)
+        return RESPONSES.as_events({"output": []} | body) if self._dialect is RESPONSES else None
 
 
 class _BufferedResponse:
