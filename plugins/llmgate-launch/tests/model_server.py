@@ -20,6 +20,7 @@ parser.add_argument("--api-key")
 parser.add_argument("--device", action="append", default=[], help="notes a clash if another process is on it")
 parser.add_argument("--loads-until", type=Path, help="answers 503 until this file exists")
 parser.add_argument("--fails-until", type=Path, help="prints and exits until this file exists")
+parser.add_argument("--refuses", help="answers 503 at this path")
 parser.add_argument("--stubborn", action="store_true", help="ignores SIGTERM, as do its children")
 parser.add_argument("--children", action="store_true")
 options, others = parser.parse_known_args()
@@ -62,6 +63,8 @@ async def main():
 
     async def app(scope, receive, send):
         server.loading = bool(options.loads_until and not options.loads_until.exists())
+        if scope["path"] == options.refuses:
+            return await JSONResponse({}, 503)(scope, receive, send)
         if scope["path"] == "/release":
             release.set()
         if scope["path"] in ("/release", "/counts"):

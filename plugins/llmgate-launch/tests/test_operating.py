@@ -95,3 +95,13 @@ async def test_a_reload_replaces_a_server_that_is_stuck_starting_under_a_call(si
         await test.gateway.reload()
         assert await test.answered_by() == site.starts()[1]["pid"]
         assert (await waiting).status_code == 200
+
+
+async def test_a_reload_that_names_two_servers_alike_leaves_one_out(site, caplog):
+    async with site.gateway(site.server("old", on_demand=True)) as test:
+        twin = site.server("sim", "--slots", "2", on_demand=True)
+        site.write(site.server(on_demand=True), plugins=[{"use": "launch", "name": "second", "servers": [twin]}])
+        await test.gateway.reload()
+        assert await test.answered_by() == site.starts()[0]["pid"]
+        assert [backend.name for backend in test.gateway.pool] == ["sim"]
+        assert "Server 'sim' is left out" in caplog.text

@@ -141,3 +141,9 @@ async def test_the_plugin_may_be_listed_twice(site):
 
 async def test_the_contract(site):
     await check_plugin(Launch([site.server("other", on_demand=True, cwd=site.folder)]))
+
+
+async def test_a_server_that_is_ready_need_not_list_its_models(site):
+    server = site.server("sim", "--refuses", "/v1/models", start_timeout=10)
+    async with site.gateway(server, plugins=[{"use": "health", "enabled": False}]) as test:
+        assert await test.answered_by() == site.starts()[0]["pid"]

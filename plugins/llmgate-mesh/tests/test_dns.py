@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
+import shutil
 
+import certifi
 import dns.message
 import dns.rcode
 import dns.rdatatype
@@ -136,3 +138,62 @@ async def test_two_entries_for_one_address_keep_their_own_paths():
         ]
         async with gateway_with(*entries) as test:
             assert sorted(test.gateway.pool.models()) == ["one", "two"]
+
+
+def write_config(folder, url, server, backend=""):
+    file = folder / "llmgate.toml"
+    file.write_text(f"""
+        open = true
+        [[plugins]]
+        use = "health"
+        enabled = false
+        [[plugins]]
+        use = "dns"
+        url = "{url}"
+        nameservers = ["{server.address}"]
+        interval = 0.05
+        backend = {{ {backend} }}
+    """)
+    return file
+
+
+async def test_an_unknown_kind_is_reported_and_stops_the_start(tmp_path):
+    async with name_server({"llama.test.": {"A": ["127.0.0.1"]}}) as ns:
+        gateway = Gateway.from_toml(write_config(tmp_path, "llama.test:8080", ns, 'kind = "tgi"'))
+        with pytest.raises(ConfigError, match="'tgi' is not one of"):
+            async with gateway.lifespan():
+                pass
+        assert "'tgi' is not one of" in "".join(await gateway.check())
+
+
+async def test_backends_stay_while_their_certificates_cannot_be_read(tmp_path, caplog):
+    zone = {"llama.test.": {"A": ["127.0.0.1"]}}
+    shutil.copy(certifi.where(), tmp_path / "ca.pem")
+    async with name_server(zone) as ns:
+        gateway = Gateway.from_toml(write_config(tmp_path, "https://llama.test:8443", ns, 'ca_file = "ca.pem"'))
+        async with gateway.lifespan():
+            [first] = gateway.pool
+            write_config(tmp_path, "https://llama.test:8443", ns, 'ca_file = "misspelt.pem"')
+            with pytest.raises(ConfigError, match=r"misspelt\.pem"):
+                await gateway.reload()
+            assert list(gateway.pool) == [first]
+
+            (tmp_path / "ca.pem").unlink()
+            zone["llama.test."]["A"] = ["127.0.0.1", "127.0.0.2"]
+            await until(lambda: "cannot join" in caplog.text)
+            assert list(gateway.pool) == [first]
+            assert caplog.text.count("cannot join") == 1
+
+
+async def test_a_backend_that_a_reload_brings_is_logged_once(tmp_path, caplog):
+    caplog.set_level("INFO", "llmgate")
+    async with name_server({"one.test.": {"A": ["127.0.0.1"]}, "two.test.": {"A": ["127.0.0.2"]}}) as ns:
+        gateway = Gateway.from_toml(write_config(tmp_path, "one.test:8080", ns))
+        async with gateway.lifespan():
+            for backend_options in ("", "slots = 2"):
+                write_config(tmp_path, "two.test:8080", ns, backend_options)
+                await gateway.reload()
+                later = ns.questions + 6
+                await until(lambda later=later: ns.questions >= later)
+            [backend] = gateway.pool
+            assert caplog.text.count(f"{backend.name!r} has joined") == 1

@@ -60,17 +60,19 @@ class ReplicaManager:
         self._chain, pool = self._gateway.plugins, self._gateway.pool
         listed = (self._specs.get(id(plugin.instance), ()) for plugin in self._gateway.plugins)
         wanted = {spec.identity: spec for specs in listed for spec in specs}
-        ours = pool.owned(self)
-        kept = [backend for backend in ours if self.replicas[backend].identity in wanted]
-        for replica in map(self.replicas.__getitem__, kept):
+        ours = [self.replicas[backend] for backend in pool.owned(self)]
+        kept = [replica for replica in ours if replica.identity in wanted]
+        for replica in kept:
             replica.update(wanted.pop(replica.identity))
+        taken = {backend.name for backend in pool if backend not in self.replicas} | {replica.name for replica in kept}
         added = []
         for spec in wanted.values():
-            if self._gateway.running and pool.get(spec.name) not in (None, *ours):  # Too late to refuse the reload.
+            if self._gateway.running and spec.name in taken:  # It is too late to refuse the reload.
                 logger.error("Server %r is left out, since another backend has its name.", spec.name)
             else:
+                taken.add(spec.name)
                 added.append(Replica(spec, self._gateway, self._shared))
-        pool.sync(self, [*kept, *(replica.backend for replica in added)], State.COLD)
+        pool.sync(self, [replica.backend for replica in kept + added], State.COLD)
         for replica in added:
             self.replicas[replica.backend] = replica
             self._replica_tasks.add(task := asyncio.create_task(self._manage(replica)))

@@ -20,9 +20,8 @@ async def why_not_ready(pool: Pool, backend: Backend, path: str | None) -> str:
 async def stated_slots(pool: Pool, backend: Backend) -> int | None:
     """Asked here, and not left to `health`, because waiting calls are let in the moment that the server is ready."""
     try:
-        slots: int | None = (await Probe(pool, backend, _TIMEOUT).discover()).get("slots")
+        return (await Probe(pool, backend, _TIMEOUT).discover()).get("slots")
     except BackendError as error:
-        if error.failure is not Failure.MISCONFIGURED:
+        if error.failure not in (Failure.MISCONFIGURED, Failure.BUSY):
             raise  # No answer at all does not show that there is no limit.
         return None
-    return slots

@@ -67,6 +67,10 @@ class Dns:
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
+        if problems := self.check(gateway):
+            raise ConfigError(problems[0])
+        if gateway.running:  # A reload must not swap working backends for ones that cannot join.
+            gateway.pool.check(self._backend(_Server(self._host, self._port), gateway))
         known, sync = gateway.stores.kept.setdefault("mesh.dns", {}), PoolSync(self)
 
         async def refresh() -> None:
@@ -88,6 +92,15 @@ class Dns:
     @hookimpl
     def status(self) -> dict[str, Any]:
         return {"name": self._host, "servers": len(self._servers), "problem": self._problem}
+
+    @hookimpl
+    def check(self, gateway: Gateway) -> list[str]:
+        """A plugin may add a kind, so only the gateway can tell that one is unknown."""
+        try:
+            gateway.pool.check(Backend("localhost", kind=self._options.get("kind")))
+        except ConfigError as error:
+            return [f"backend.{error}"]
+        return []
 
     def _backend(self, server: _Server, gateway: Gateway) -> Backend:
         where = host_port(server.host, server.port)

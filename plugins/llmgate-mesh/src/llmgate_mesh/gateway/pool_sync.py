@@ -1,7 +1,7 @@
 """Keeps the pool in step with the backends that a plugin has found."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from llmgate import Backend, ConfigError, Pool
 
@@ -14,21 +14,34 @@ class PoolSync:
     def __init__(self, plugin: object) -> None:
         self._plugin = plugin
         self._refused: dict[str, ConfigError] = {}
+        self._joining: set[str] = set()
+        """Wanted, and not in the pool yet. In a reload, they join only once it has succeeded."""
 
     def __call__(self, pool: Pool, backends: Sequence[Backend]) -> None:
-        by_name, before = {backend.name: backend for backend in backends}, pool.owned(self._plugin)
+        wanted = {backend.name: backend for backend in backends}
+        self._joining |= wanted.keys() - {backend.name for backend in pool}
+        self._joining &= wanted.keys()
         logged, self._refused = self._refused, {}
         try:
-            pool.sync(self._plugin, by_name.values())
+            pool.sync(self._plugin, wanted.values())
         except ConfigError:
-            for name, backend in by_name.items():
-                try:
-                    pool.check(backend, self._plugin)
-                except ConfigError as error:
-                    self._refused[name] = error
-            pool.sync(self._plugin, [backend for name, backend in by_name.items() if name not in self._refused])
+            pool.sync(self._plugin, self._usable(pool, wanted.values()))
         for name in self._refused.keys() - logged.keys():
             logger.error("Backend %r cannot join: %s", name, self._refused[name])
         for backend in pool.owned(self._plugin):
-            if backend not in before:
+            if backend.name in self._joining:
+                self._joining.remove(backend.name)
                 logger.info("Backend %r has joined.", backend.name)
+
+    def _usable(self, pool: Pool, backends: Iterable[Backend]) -> Iterator[Backend]:
+        ours = {backend.name: backend for backend in pool.owned(self._plugin)}
+        for backend in backends:
+            try:
+                pool.check(backend, self._plugin)
+            except ConfigError as error:
+                if backend.name in ours:  # It still works, with the certificates that it has already read.
+                    yield ours[backend.name]
+                else:
+                    self._refused[backend.name] = error
+            else:
+                yield backend
