@@ -9,7 +9,6 @@ import sqlite3
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeVar
 
@@ -111,7 +110,7 @@ class Database:
         return await self._in_thread(lambda: work(connection))
 
     async def change(self, work: Callable[[sqlite3.Connection], T]) -> T:
-        return await self.run(partial(_transaction, work))
+        return await self.run(lambda connection: _transaction(work, connection))
 
     async def _in_thread(self, work: Callable[[], T]) -> T:
         with anyio.CancelScope(shield=True), store_errors():

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
+from sqlalchemy import Connection
+
 from llmgate import ConfigError, Gateway, GatewayError
 from llmgate_ledger import money, reports, top_ups
 from llmgate_ledger.database import Database, UnavailableError
@@ -61,7 +63,7 @@ def _run(options: Namespace) -> int:
             elif options.action is not Actions.credit and (missing := ledger.missing_file(gateway.directory)):
                 raise UnavailableError(f"there is no ledger at {missing}. The gateway makes it when it first runs.")
             return options.action(Actions(options, gateway, ledger, store.database)) or 0
-    except (GatewayError, reports.BadQueryError) as error:
+    except GatewayError as error:
         raise ConfigError(str(error)) from None
     except UnavailableError as error:
         print(f"llmgate: {error}", file=sys.stderr)
@@ -97,30 +99,21 @@ class Actions:
 
     def confirm(self) -> None:
         """Credit a top-up. Repeating this credits nothing more."""
-        with self._database.writing() as connection:
-            top_up = top_ups.confirm(connection, self._options.reference, _ADMIN)
-        self._announce(top_up)
+        self._change_top_up(lambda connection: top_ups.confirm(connection, self._options.reference, _ADMIN))
 
     def cancel(self) -> None:
         """Close a top-up without crediting it."""
-        with self._database.writing() as connection:
-            top_up = top_ups.cancel(connection, self._options.reference, _ADMIN)
-        self._announce(top_up)
+        self._change_top_up(lambda connection: top_ups.cancel(connection, self._options.reference, _ADMIN))
 
     def credit(self) -> None:
         """Open a top-up for a caller, and confirm it."""
         caller = self._options.caller
-        try:
-            amount = money.parse(self._options.amount, "amount", largest=self._ledger.largest_top_up)
-        except ValueError as error:
-            raise ConfigError(str(error)) from None
+        amount = money.parse(self._options.amount, "amount", largest=self._ledger.largest_top_up)
         # An entry cannot be taken back, so a misspelt name must not get one.
         known = {listed.name for listed in asyncio.run(self._gateway.callers())}
         if known and caller not in known and not self._options.any_name:
             raise ConfigError(f"no key is named {caller!r}. If a host's own login gives that name, add --any-name.")
-        with self._database.writing() as connection:
-            top_up = top_ups.credit(connection, storable(caller), amount, _ADMIN)
-        self._announce(top_up)
+        self._change_top_up(lambda connection: top_ups.credit(connection, storable(caller), amount, _ADMIN))
 
     def verify(self) -> int:
         """Check that every total equals the sum of its entries."""
@@ -134,6 +127,8 @@ class Actions:
             sys.stdout.reconfigure(encoding="utf-8", newline="")  # A program reads these, whatever the terminal uses.
         FORMATS[self._options.format].write(table, self._ledger.pricing.currency, sys.stdout)
 
-    def _announce(self, top_up: top_ups.TopUp) -> None:
+    def _change_top_up(self, change: Callable[[Connection], top_ups.TopUp]) -> None:
+        with self._database.writing() as connection:
+            top_up = change(connection)
         amount = self._ledger.pricing.show(top_up.amount)
         print(f"Top-up {top_up.reference} of {amount} for {top_up.caller} is {top_up.status}.")

@@ -7,6 +7,8 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import TypeAlias
 
+from llmgate_ledger.errors import bad_field
+
 Amount: TypeAlias = int | float | Decimal
 """As the configuration gives it."""
 
@@ -22,18 +24,18 @@ _CONTEXT = Context(prec=40)  # The host may have changed the thread's own.
 
 
 def parse(value: object, field: str, *, largest: int = LARGEST, may_be_zero: bool = False) -> int:
-    """Raises `ValueError` with a sentence that names the field."""
+    """Raises a `GatewayError` that names the field."""
     # A float's `str` is the shortest decimal that gives it back, which is what was written: 0.1, not 0.1000000000055.
     text = str(value).strip() if isinstance(value, int | float | Decimal | str) else ""
     if not _NUMBER.fullmatch(text):
-        raise ValueError(f"`{field}` must be a number, such as 12.50.")
+        raise bad_field(field, "must be a number, such as 12.50.")
     number = Decimal(text)
     if number < 0 or (number == 0 and not may_be_zero):
-        raise ValueError(f"`{field}` must be {'0 or more' if may_be_zero else 'above 0'}.")
+        raise bad_field(field, f"must be {'0 or more' if may_be_zero else 'above 0'}.")
     if number > Decimal(show(largest)):
-        raise ValueError(f"`{field}` must be at most {show(largest)}.")
+        raise bad_field(field, f"must be at most {show(largest)}.")
     if (rounded := number.quantize(_STEP, context=_CONTEXT)) != number:
-        raise ValueError(f"`{field}` must have at most {PLACES} decimal places.")
+        raise bad_field(field, f"must have at most {PLACES} decimal places.")
     return int(rounded.scaleb(PLACES, _CONTEXT))
 
 

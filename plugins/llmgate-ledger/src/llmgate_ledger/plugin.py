@@ -27,7 +27,7 @@ from llmgate import (
 )
 from llmgate_ledger import money
 from llmgate_ledger.database import Database
-from llmgate_ledger.entries import Billable, entry_of
+from llmgate_ledger.entries import Entry, entry_of
 from llmgate_ledger.location import Location
 from llmgate_ledger.money import Amount
 from llmgate_ledger.pricing import CallerOptions, Price, Pricing
@@ -68,7 +68,7 @@ class Ledger:
         try:
             self.pricing = Pricing(currency, prices or {}, default, callers or {})
             self.largest_top_up = money.parse(largest_top_up, "largest_top_up")
-        except ValueError as error:
+        except GatewayError as error:
             raise ConfigError(str(error)) from None
         self._location = Location(url)
         self._max_output = max_output
@@ -112,7 +112,7 @@ class Ledger:
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
         reservation: Reservation | None = call.shared.get(_RESERVATION)
         if not record.postponed or record.attempts or (reservation and reservation.may_hold_funds):
-            self._running_service().add_entry(entry_of(call, record.outcome, self.pricing, _billable(call)))
+            self._running_service().add_entry(self._entry(call, record.outcome))
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
@@ -147,19 +147,18 @@ class Ledger:
         async with call_next(call.with_metering()) as reply:
             yield reply
         # The slot is free by now, and the client's answer has not ended: every whole answer gets an entry.
-        entry = entry_of(call, _outcome(reply), self.pricing, _billable(call))
+        entry = self._entry(call, _outcome(reply))
         call.shared[_HAS_ENTRY] = True
         await service.add_entry_and_wait(entry)
+
+    def _entry(self, call: Call, outcome: str) -> Entry:
+        reservation: Reservation | None = call.shared.get(_RESERVATION)
+        return entry_of(call, outcome, self.pricing, reservation.billable if reservation else None)
 
     def _running_service(self) -> Service:
         if self._service is None:
             raise GatewayError(503, "The ledger has not started.", code="ledger_unavailable")
         return self._service
-
-
-def _billable(call: Call) -> Billable | None:
-    reservation: Reservation | None = call.shared.get(_RESERVATION)
-    return reservation.billable if reservation else None
 
 
 def _outcome(reply: Reply) -> str:

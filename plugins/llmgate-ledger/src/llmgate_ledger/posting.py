@@ -11,8 +11,8 @@ from llmgate_ledger.accounts import Account
 from llmgate_ledger.entries import Entry, day_of, month_of
 
 Row = dict[str, Any]
-Paid = Counter[tuple[str, str]]
-"""By caller and task."""
+Paid = Counter[tuple[str, str | None]]
+"""By caller and task. It is 0 where there is no task."""
 
 _MOST_PARAMETERS = 900
 _IDS: BindParameter[list[str]] = bindparam("ids", expanding=True)
@@ -69,13 +69,11 @@ def _paid_for_tasks(connection: Connection, entries: Iterable[Entry]) -> Paid:
 
 def _due(entry: Entry, paid: Paid) -> list[int]:
     """Each attempt's cost, less what earlier calls have paid for its task."""
-    credit = {attempt.task: paid[entry.caller, attempt.task] for attempt in entry.attempts if attempt.task is not None}
+    credit = {attempt.task: paid[entry.caller, attempt.task] for attempt in entry.attempts}
     due = []
     for attempt in entry.attempts:
-        already_paid = 0
-        if attempt.task is not None:
-            already_paid = min(attempt.cost, credit[attempt.task])
-            credit[attempt.task] -= already_paid
+        already_paid = min(attempt.cost, credit[attempt.task])
+        credit[attempt.task] -= already_paid
         due.append(attempt.cost - already_paid)
     return due
 

@@ -10,6 +10,7 @@ from sqlalchemy import BigInteger, ColumnElement, Connection, Executable, cast, 
 
 from llmgate_ledger import money
 from llmgate_ledger.entries import storable
+from llmgate_ledger.errors import bad_field
 from llmgate_ledger.formats import Table
 from llmgate_ledger.tables import accounts, entries, months, reservations, shares
 
@@ -31,12 +32,6 @@ _COUNTS = ("input_tokens", "cached_tokens", "output_tokens")
 _PAGE = 2000
 
 
-class BadQueryError(ValueError):
-    def __init__(self, field: str, problem: str) -> None:
-        super().__init__(f"`{field}` {problem}")
-        self.field = field
-
-
 class ReportQuery(Struct, frozen=True):
     by: list[str]
     filters: dict[str, str]
@@ -47,10 +42,10 @@ class ReportQuery(Struct, frozen=True):
     def parse(cls, given: Mapping[str, str | None]) -> Self:
         by = list(dict.fromkeys(name.strip() for name in (given.get("by") or DEFAULT_GROUPS).split(",")))
         if not GROUPS.keys() >= set(by):
-            raise BadQueryError("by", f"must be some of {', '.join(GROUPS)}, with commas between.")
+            raise bad_field("by", f"must be some of {', '.join(GROUPS)}, with commas between.")
         since, until = _day(given, "since"), _day(given, "until")
         if since and until and since > until:
-            raise BadQueryError("until", "must not be before `since`.")
+            raise bad_field("until", "must not be before `since`.")
         filters = {name: storable(value) for name in FILTERS if (value := given.get(name)) is not None}
         return cls(by, filters, since, until)
 
@@ -103,8 +98,7 @@ def _sum(column: ColumnElement[int]) -> ColumnElement[int]:
 
 def _paged(connection: Connection, query: Executable) -> Iterator[Any]:
     with connection.execute(query, execution_options={"yield_per": _PAGE}) as result:
-        for page in result.partitions():
-            yield from page
+        yield from result
 
 
 def _day(given: Mapping[str, str | None], field: str) -> str | None:
@@ -113,4 +107,4 @@ def _day(given: Mapping[str, str | None], field: str) -> str | None:
     try:
         return date.fromisoformat(text if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else "").isoformat()
     except ValueError:
-        raise BadQueryError(field, "must be a day, such as 2026-01-31.") from None
+        raise bad_field(field, "must be a day, such as 2026-01-31.") from None

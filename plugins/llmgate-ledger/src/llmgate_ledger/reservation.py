@@ -51,22 +51,19 @@ class Reservation:
 
     async def _cap(self, model: str) -> int | None:
         """A fallback has a price of its own, so the reservation may have to grow."""
+        return await self._caps(model, lambda: self._reserve_for(model))
 
-        async def reserve() -> int | None:
-            request = self._funds_request(model)
-            tokens = await self._reserve_tokens(request) if request.cost(request.max_tokens) else None
-            return tokens if request.per_token else None
-
-        return await self._caps(model, reserve)
-
-    async def _reserve_tokens(self, request: FundsRequest) -> int:
+    async def _reserve_for(self, model: str) -> int | None:
+        request = self._funds_request(model)
+        if not request.cost(request.max_tokens):
+            return None
         self.may_hold_funds = True
         grant = await self._service.reserve(request)
         if grant.tokens is None:
             refusal = self._refusal(request, grant.tightest)
             self.may_hold_funds = request.has_other_ballots or not refusal.retry & Retry.WAIT
             raise refusal
-        return grant.tokens
+        return grant.tokens if request.per_token else None
 
     def _funds_request(self, model: str) -> FundsRequest:
         call, rate = self._call, self._pricing.rate(*self._call.gateway.pool.names(model))

@@ -15,9 +15,9 @@ from starlette.types import Receive, Scope, Send
 from llmgate import Endpoint, GatewayError, Usage, read_json
 from llmgate_ledger import accounts, money, reports, top_ups
 from llmgate_ledger.entries import month_of, storable
+from llmgate_ledger.errors import bad_field
 from llmgate_ledger.formats import FORMATS
 from llmgate_ledger.pricing import Pricing
-from llmgate_ledger.reports import BadQueryError, ReportQuery
 from llmgate_ledger.reservation import MOST_TOKENS
 from llmgate_ledger.service import Service
 
@@ -64,7 +64,7 @@ class Routes:
 
     async def _estimate(self, request: Request) -> Response:
         if not (model := request.query_params.get("model")):
-            raise _invalid("model", "`model` must name a model.")
+            raise bad_field("model", "must name a model.")
         tokens = _count(request, "tokens")
         input_tokens = _count(request, "input_tokens") if "input_tokens" in request.query_params else 0
         if not request.user.may_use(model):
@@ -79,12 +79,9 @@ class Routes:
 
     async def _request_top_up(self, request: Request) -> Response:
         fields, currency = await _read_top_up(request), self._pricing.currency
-        try:
-            amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
-        except ValueError as error:
-            raise _invalid("amount", str(error)) from None
+        amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
         if fields.get("currency") not in (None, currency, currency.lower()):
-            raise _invalid("currency", f"`currency` must be {currency}.")
+            raise bad_field("currency", f"must be {currency}.")
         caller = storable(request.user.name)
         top_up = await self._service().write(lambda connection: top_ups.request(connection, caller, amount))
         return JSONResponse(self._with_instructions(top_up), 201, _PRIVATE)
@@ -108,13 +105,11 @@ class Routes:
     async def _usage(self, request: Request) -> Response:
         given = dict(request.query_params)
         if unknown := next((name for name in given if name not in _USAGE_PARAMETERS), None):
-            raise _invalid(unknown[:40], f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}.")
+            message = f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}."
+            raise GatewayError(400, message, code="invalid_request", param=unknown[:40])
         if (form := FORMATS.get(given.get("format", "json"))) is None:
-            raise _invalid("format", f"`format` must be one of {', '.join(FORMATS)}.")
-        try:
-            report = ReportQuery.parse(given | {"caller": _target_caller(request)})
-        except BadQueryError as error:
-            raise _invalid(error.field, str(error)) from None
+            raise bad_field("format", f"must be one of {', '.join(FORMATS)}.")
+        report = reports.ReportQuery.parse(given | {"caller": _target_caller(request)})
         if not request.user.admin and {"owner", "member"} & {*report.by, *report.filters}:
             raise GatewayError(403, "Only an admin may see owners and members.", code="admin_only")
 
@@ -171,9 +166,5 @@ def _target_caller(request: Request) -> str | None:
 def _count(request: Request, field: str) -> int:
     text = request.query_params.get(field, "")
     if not re.fullmatch(r"[0-9]{1,10}", text) or not 0 < int(text) <= MOST_TOKENS:
-        raise _invalid(field, f"`{field}` must be a whole number from 1 to {MOST_TOKENS}.")
+        raise bad_field(field, f"must be a whole number from 1 to {MOST_TOKENS}.")
     return int(text)
-
-
-def _invalid(field: str, message: str) -> GatewayError:
-    return GatewayError(400, message, code="invalid_request", param=field)

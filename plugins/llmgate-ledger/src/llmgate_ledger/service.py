@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection
@@ -61,8 +61,8 @@ class Service:
                 if self._reserves:
                     tasks.start_soon(self._renew_lease)
                 yield
-                with suppress(GatewayError), self._as_503():
-                    await asyncio.wait_for(self._shut_down(), self._timeout)
+                with suppress(GatewayError):
+                    await self._shut_down()
         finally:
             self._stopped = True
             await self._spool_thread.run(self._store.close, list(self._spooling.unfinished.values()))
@@ -81,7 +81,7 @@ class Service:
             await asyncio.wait([spooled], timeout=_SPOOL_SECONDS)
 
     async def reserve(self, request: FundsRequest) -> Grant:
-        async with self._with_timeout():
+        async with self._as_503(self._timeout):
             grant = await self._reserving.submit_and_wait(request)
             if grant.tokens != request.max_tokens and grant.tightest.reserved:
                 await self._flush()  # Some of those calls may have ended, and be waiting in the spool.
@@ -92,18 +92,18 @@ class Service:
 
     async def read(self, query: Callable[[Connection], Result]) -> Result:
         """It sees every call that has ended on this machine."""
-        async with self._with_timeout():
+        async with self._as_503(self._timeout):
             await self._flush()
             return await self._query_threads.run(self._read, query)
 
     async def write(self, change: Callable[[Connection], Result]) -> Result:
-        async with self._with_timeout():
+        async with self._as_503(self._timeout):
             return await self._query_threads.run(self._write, change)
 
     async def report(self, query: Callable[[Connection], Result]) -> Result:
         """As `read`, but it may take as long as it needs."""
         await self.read(lambda connection: None)
-        with self._as_503():
+        async with self._as_503(timeout=None):
             return await self._report_threads.run(self._read, query)
 
     async def status(self) -> dict[str, Any]:
@@ -123,7 +123,7 @@ class Service:
         while True:
             dead, self._dead_workers = self._dead_workers, []
             with suppress(GatewayError):
-                async with self._with_timeout():
+                async with self._as_503(self._timeout):
                     # In this order, so that a dead worker's calls are charged before their money comes free.
                     await self._flush()
                     if dead:
@@ -136,14 +136,16 @@ class Service:
     async def _renew_lease(self) -> None:
         threads = DaemonThreads()
         while True:
-            with suppress(GatewayError), self._as_503():
-                self._dead_workers = await threads.run(self._write, self._lease.renew)
+            with suppress(GatewayError):
+                async with self._as_503(timeout=None):
+                    self._dead_workers = await threads.run(self._write, self._lease.renew)
             await asyncio.sleep(_RENEW_SECONDS)
 
     async def _shut_down(self) -> None:
-        await self._flush()
-        if self._reserves:
-            await self._query_threads.run(self._remove_workers, [self._worker])
+        async with self._as_503(self._timeout):
+            await self._flush()
+            if self._reserves:
+                await self._query_threads.run(self._remove_workers, [self._worker])
 
     async def _flush(self) -> None:
         if self._spooling.unfinished:
@@ -151,15 +153,10 @@ class Service:
         await self._posting.submit_and_wait(None)
 
     @asynccontextmanager
-    async def _with_timeout(self) -> AsyncIterator[None]:
-        with self._as_503():
-            async with asyncio.timeout(self._timeout):
-                yield
-
-    @contextmanager
-    def _as_503(self) -> Iterator[None]:
+    async def _as_503(self, timeout: float | None) -> AsyncIterator[None]:
         try:
-            yield
+            async with asyncio.timeout(timeout):
+                yield
         except GatewayError:
             raise
         except Exception as error:

@@ -87,9 +87,7 @@ class Executor:
         self._in_flight[line.model_checksum] += 1
         try:
             async with self._gateway.submit(path, line.body, caller=self.owner, headers=headers, claim=claim) as reply:
-                result = await from_reply(
-                    line.custom_id, request_id, reply, self._gateway.route(self._batch.endpoint).dialect
-                )
+                result = await from_reply(line.custom_id, request_id, reply, self._gateway.route(path).dialect)
             self._answered += 1
             return result
         finally:

@@ -149,7 +149,7 @@ class Deferred:
 
     def _no_backend_error(self, call: Call) -> GatewayError:
         name = call.requested_model[:200]
-        others = [backend for backend in call.gateway.pool if not _is_deferred(backend)]
+        others = [backend for backend in call.gateway.pool if not isinstance(backend.transport, DeferredTransport)]
         if not call.model or any(backend.serves(call.model) or not backend.models_known for backend in others):
             return NoBackendError(f"No backend for {name!r} is live, other than a batch provider.")
         retry = Retry.OTHER_MODEL
@@ -191,7 +191,3 @@ class Deferred:
         call.record.notes["fallback"] = model
         tags = tuple(tag for tag in call.notes["prefix_tags"] if tag != self._tier)
         return call.as_fallback(model).with_notes(prefix_tags=tags)
-
-
-def _is_deferred(backend: Backend) -> bool:
-    return isinstance(backend.transport, DeferredTransport)

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -47,14 +47,14 @@ class Batcher:
         self._limits = limits
         self._backoff = backoff
         self._jobs: dict[str, ProviderJob] = {}
-        self._gathering: dict[tuple[str, str], tuple[ProviderJob, asyncio.Event]] = {}
-        """By path and model, each with the event that closes it early."""
+        self._gathering: dict[tuple[str, str], ProviderJob] = {}
+        """By path and model."""
 
     @asynccontextmanager
-    async def opened(self) -> AsyncIterator[Self]:
+    async def opened(self) -> AsyncIterator[None]:
         async with fan_out() as self._tasks:
             self._tasks.start_soon(self._recover_jobs)
-            yield self
+            yield
             # The last callers have just left, and their jobs would be paid for until the next start.
             with anyio.move_on_after(_SHUTDOWN_SECONDS):
                 while any(job.needs_cancel for job in self._jobs.values()):
@@ -103,31 +103,29 @@ class Batcher:
         return call.result
 
     def _gather(self, path: str, model: str, call: PendingCall) -> ProviderJob:
-        kind = path, model
-        if kind in self._gathering:
-            job, _ = self._gathering[kind]
-            if job.size + len(call.body) + _LINE_BYTES * (len(job.pending) + 1) > self._limits.size:
-                self._close(kind, job)
-        if kind not in self._gathering:
+        job = self._gathering.get((path, model))
+        if job and job.size + len(call.body) + _LINE_BYTES * (len(job.pending) + 1) > self._limits.size:
+            self._close(job)
+        if job is None or job.closed.is_set():
             entry = JournalEntry(f"job-{secrets.token_hex(12)}", path, time.time())
             self._jobs[entry.id] = job = ProviderJob(self._provider, self._journal, self._backoff, entry, model)
-            self._gathering[kind] = job, (closed := asyncio.Event())
-            self._tasks.start_soon(self._submit, job, closed)
-        job, _ = self._gathering[kind]
+            self._gathering[path, model] = job
+            self._tasks.start_soon(self._submit, job)
         job.add(call)
         if len(job.pending) >= self._limits.calls:
-            self._close(kind, job)
+            self._close(job)
         return job
 
-    def _close(self, kind: tuple[str, str], job: ProviderJob) -> None:
-        if kind in self._gathering and self._gathering[kind][0] is job:
-            self._gathering.pop(kind)[1].set()
+    def _close(self, job: ProviderJob) -> None:
+        if not job.closed.is_set():
+            job.closed.set()
+            del self._gathering[job.entry.path, job.model]
 
-    async def _submit(self, job: ProviderJob, closed: asyncio.Event) -> None:
+    async def _submit(self, job: ProviderJob) -> None:
         with self._tracking(job):
             with anyio.move_on_after(self._limits.seconds):
-                await closed.wait()
-            self._close((job.entry.path, job.model), job)
+                await job.closed.wait()
+            self._close(job)
             idempotent = [call for call in job.pending.values() if call.idempotent]
             if job.pending:
                 with self._journal.try_to_own(job.entry.id):  # Nobody else knows of it yet.

@@ -54,6 +54,8 @@ class ProviderJob:
         self.pending: dict[str, PendingCall] = {}
         """The calls that still want their result."""
         self.size = 0
+        self.closed = asyncio.Event()
+        """It takes no more calls."""
         self.state = "gathering"
         self.note = ""
         self._provider = provider

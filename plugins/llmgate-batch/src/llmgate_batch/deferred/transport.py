@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.json import encode
 
 from llmgate import Attempt, BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
-from llmgate.protocol import OPENAI, RESPONSES, SSE, Event, completion_events, loads
+from llmgate.protocol import OPENAI, SSE, Event, completion_events, loads
 from llmgate_batch.deferred.batcher import Batcher, LineAssignment
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
@@ -86,10 +86,10 @@ class _DeferredRequest:
         return _BufferedResponse("application/json", encode(body))
 
     def _events(self, body: dict[str, Any]) -> Iterable[Event] | None:
-        """`as_events` alone makes no stream of an empty answer, which has been paid for like any other."""
+        """`as_events` alone makes no stream without `choices` or `output`, but such an answer is paid for too."""
         if self._dialect is OPENAI:
             return completion_events(body, include_usage=self._include_usage)
-        return RESPONSES.as_events({"output": []} | body) if self._dialect is RESPONSES else None
+        return self._dialect.as_events({"output": []} | body)
 
 
 class _BufferedResponse:
