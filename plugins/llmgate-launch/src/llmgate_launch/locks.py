@@ -5,23 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import ClassVar, Protocol
-
-
-class Lock(Protocol):
-    def __init__(self, path: Path) -> None: ...
-
-    @property
-    def held(self) -> bool: ...
-
-    @property
-    def descriptors(self) -> list[int]:
-        """What a child must inherit to hold it too."""
-
-    def take(self, *, shared: bool = False) -> bool:
-        """Whether it is now held. The file is made if need be."""
-
-    def release(self) -> None: ...
+from typing import ClassVar
 
 
 class LocalLock:
@@ -50,20 +34,22 @@ class LocalLock:
 
 
 if sys.platform == "win32":
-    SystemLock: type[Lock] = LocalLock
+    SystemLock = LocalLock
 else:
     import fcntl
 
-    class FileLock:
+    class SystemLock:
         def __init__(self, path: Path) -> None:
             self._path = path
             self.descriptors: list[int] = []
+            """What a child must inherit to hold it too."""
 
         @property
         def held(self) -> bool:
             return bool(self.descriptors)
 
         def take(self, *, shared: bool = False) -> bool:
+            """Whether it is now held. The file is made if need be."""
             if not self.held:
                 descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
                 try:
@@ -78,5 +64,3 @@ else:
             if self.held:
                 fcntl.flock(self.descriptors[0], fcntl.LOCK_UN)  # Closing would leave it with any fork of ours.
                 os.close(self.descriptors.pop())
-
-    SystemLock: type[Lock] = FileLock

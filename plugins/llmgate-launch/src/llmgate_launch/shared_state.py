@@ -15,7 +15,6 @@ import msgspec
 
 from llmgate import ConfigError
 from llmgate_launch import locks
-from llmgate_launch.locks import Lock
 from llmgate_launch.spec import digest
 from llmgate_launch.status import Status
 
@@ -65,7 +64,7 @@ class SharedState:
                 with contextlib.suppress(FileNotFoundError):
                     os.utime(path)
 
-    def lock(self, name: str) -> Lock:
+    def lock(self, name: str) -> locks.SystemLock:
         return locks.SystemLock(self.folder / name)
 
     def is_held(self, name: str, *, exclusively: bool = False) -> bool:

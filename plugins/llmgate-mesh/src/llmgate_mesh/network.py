@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import ipaddress
 import socket
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,28 +51,16 @@ class OutsideNetworksError(BackendError):
 
 
 @dataclass
-class GuardedTransport(httpx.AsyncBaseTransport):
+class GuardedTransport(httpx.AsyncHTTPTransport):
     """Two are equal if their networks are, which lets a backend's options be compared."""
 
     networks: Networks
 
     def __post_init__(self) -> None:
+        # httpx has no option for a network backend. Its `__init__` never runs, so there is no unguarded pool.
         self._pool = httpcore.AsyncConnectionPool(
             max_connections=None, keepalive_expiry=_IDLE_SECONDS, network_backend=_GuardedNetworkBackend(self.networks)
         )
-
-    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        url = request.url
-        outgoing = httpcore.Request(
-            request.method,
-            httpcore.URL(scheme=url.raw_scheme, host=url.raw_host, port=url.port, target=url.raw_path),
-            headers=request.headers.raw,
-            content=request.content,
-            extensions=request.extensions,
-        )
-        with _httpx_errors():
-            response = await self._pool.handle_async_request(outgoing)
-        return httpx.Response(response.status, headers=response.headers, stream=_Stream(response))
 
     async def aclose(self) -> None:
         """Only what is idle: a backend that left the pool and came back has this transport in two sets of calls."""
@@ -112,25 +100,3 @@ class _GuardedNetworkBackend(httpcore.AsyncNetworkBackend):
             with contextlib.suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
                 return await sockets.connect_tcp(address, port, timeout, socket_options=_KEEPALIVE)
         return await sockets.connect_tcp(allowed[-1], port, timeout, socket_options=_KEEPALIVE)
-
-
-class _Stream(httpx.AsyncByteStream):
-    def __init__(self, response: httpcore.Response) -> None:
-        self._response = response
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        with _httpx_errors():
-            async for chunk in self._response.aiter_stream():
-                yield chunk
-
-    async def aclose(self) -> None:
-        await self._response.aclose()
-
-
-@contextlib.contextmanager
-def _httpx_errors() -> Iterator[None]:
-    try:
-        yield
-    except (httpcore.NetworkError, httpcore.ProtocolError, httpcore.TimeoutException) as error:
-        # httpx has a class of the same name for each.
-        raise getattr(httpx, type(error).__name__, httpx.TransportError)(str(error)) from error

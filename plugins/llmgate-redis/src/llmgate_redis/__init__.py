@@ -10,7 +10,7 @@ from msgspec import Meta
 from llmgate import ConfigError, Gateway, checked, hookimpl
 from llmgate_redis.options import Options
 from llmgate_redis.server import Server
-from llmgate_redis.stores import RedisStores
+from llmgate_redis.stores import KEPT_AS, RedisStores
 
 __all__ = ["Redis"]
 
@@ -37,7 +37,7 @@ class Redis:
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
-        self._stores = RedisStores.of(gateway, self._options)
+        self._stores = gateway.stores.kept.get(KEPT_AS) or RedisStores(gateway, self._options)
         async with self._stores.using(self._options):
             yield
 

@@ -12,7 +12,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from importlib.resources import files
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from redis.asyncio.connection import AbstractConnection
@@ -39,11 +39,6 @@ class Operation(NamedTuple):
     """Takes the reply before the next batch is made."""
 
 
-class ChangeSource(Protocol):
-    def changes(self, resync: bool) -> Iterable[Operation]:
-        """What Redis has not been told yet, or on a new connection all that it should know."""
-
-
 class Client:
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -54,7 +49,8 @@ class Client:
         self.outages = 0
         self.problem: str | None = None
         """Why Redis is down, or None while it is up."""
-        self.sources: list[ChangeSource] = []
+        self.sources: list[Callable[[bool], Iterable[Operation]]] = []
+        """Each gives what Redis has not been told yet, or on a new connection (True) all that it should know."""
         self.listeners: dict[str, Listener] = {}
         """By channel."""
         self.on_change: Callable[[], None] = lambda: None
@@ -86,9 +82,7 @@ class Client:
         self._pending.set()
 
     def send(self, *command: Any) -> None:
-        if not self.down:
-            self._queue.append(Operation(command))
-            self._pending.set()
+        self.request(command, lambda reply: None)
 
     def request(self, command: tuple[Any, ...], on_reply: Callable[[Any], T]) -> asyncio.Future[T]:
         """`on_reply` takes the reply, or None if Redis is down. It runs even if the caller has been cancelled."""
@@ -172,7 +166,7 @@ class Client:
         joining = self._joined_session != self._session
         batch = [*self._lease_operations(joining, options)]
         for source in self.sources:
-            batch += source.changes(joining)
+            batch += source(joining)
         first_queued = len(batch)
         batch += self._queue
         if not batch:

@@ -10,7 +10,7 @@ class Counters:
         self._client = client
         self._amounts: dict[str, int] = {}
         self._changed: set[str] = set()
-        client.sources.append(self)
+        client.sources.append(self.changes)
 
     def __getitem__(self, counter: str) -> int:
         return self._amounts.get(counter, 0)

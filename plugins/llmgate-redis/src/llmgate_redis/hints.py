@@ -18,7 +18,7 @@ class RedisHints:
         self._local = local
         self._unsent: deque[tuple[Sequence[int], str, float]] = deque(maxlen=_MAX_UNSENT)
         self._loaded = False
-        client.sources.append(self)
+        client.sources.append(self.changes)
         client.listeners["hints"] = self._on_message
 
     def get(self, key: int) -> Mapping[str, float] | None:

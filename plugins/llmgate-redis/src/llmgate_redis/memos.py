@@ -32,7 +32,7 @@ class RedisMemos:
         self._permanent: dict[str, _Permanent] = {}
         self._unsent: deque[Operation] = deque(maxlen=_MAX_UNSENT)
         self._changed: Callable[[str, bytes | None], None] = lambda key, value: None
-        client.sources.append(self)
+        client.sources.append(self.changes)
         client.listeners["memos"] = self._on_message
         local.watch(self._copy_from_local)
 

@@ -32,7 +32,7 @@ class RedisRates:
         self._holds: dict[Hold, dict[Quota, _Window] | None] = {}
         """The windows that each was counted in, once it is granted."""
         self._sweep_at = 1024
-        client.sources.append(self)
+        client.sources.append(self.changes)
 
     async def reserve(self, hold: Hold) -> bool:
         self._holds[hold] = None
@@ -131,7 +131,6 @@ class RedisRates:
         self._sweep_at = 2 * len(self._windows) + 1024
 
 
-@functools.lru_cache(maxsize=4096)
 def _name(quota: Quota) -> str:
     return f"quota:{escaped(quota.key)}"
 

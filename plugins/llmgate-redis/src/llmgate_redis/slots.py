@@ -34,7 +34,7 @@ class RedisSlots:
     async def acquire(self, lease: Lease, model: str | None, limit: int | None) -> int:
         if limit is None:
             return lease.slots
-        grant = self._grants[lease] = _Grant(_counter(lease.backend.key, model), limit)
+        grant = self._grants[lease] = _Grant(json.dumps([lease.backend.key, model]), limit)
         self._queues.cancel_timeout(grant.counter)
         command = "take", grant.counter, limit, lease.slots
         if not await self._client.request(command, functools.partial(self._on_reply, lease, grant)):
@@ -90,8 +90,3 @@ class RedisSlots:
         key = json.loads(counter)[0]
         if backend := next((backend for backend in self._pool if backend.key == key), None):
             self._freed(backend)
-
-
-@functools.lru_cache(maxsize=4096)
-def _counter(backend: str, model: str | None) -> str:
-    return json.dumps([backend, model])

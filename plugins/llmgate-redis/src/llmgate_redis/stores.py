@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -13,7 +11,7 @@ from llmgate_redis.options import Options
 from llmgate_redis.rates import RedisRates
 from llmgate_redis.slots import RedisSlots
 
-_KEPT_AS = "redis"
+KEPT_AS = "redis"
 
 
 class RedisStores:
@@ -34,11 +32,6 @@ class RedisStores:
         self._replaced = {name: getattr(stores, name) for name in self._redis_stores}
         self._active_options: list[Options] = []
         """The options of each running plugin. The last are in force."""
-
-    @classmethod
-    def of(cls, gateway: Gateway, options: Options) -> RedisStores:
-        kept: RedisStores | None = gateway.stores.kept.get(_KEPT_AS)
-        return kept or cls(gateway, options)
 
     @asynccontextmanager
     async def using(self, options: Options) -> AsyncIterator[None]:
@@ -64,14 +57,14 @@ class RedisStores:
         }
 
     async def _start(self) -> None:
-        self._stores.kept[_KEPT_AS] = self
+        self._stores.kept[KEPT_AS] = self
         self._stores.memos = self._memos  # First, so that its watcher is told of removals that this worker has missed.
         await self._client.open()
         for name, store in self._redis_stores.items():
             setattr(self._stores, name, store)
 
     async def _stop(self) -> None:
-        del self._stores.kept[_KEPT_AS]
+        del self._stores.kept[KEPT_AS]
         try:
             if self._stores.memos is self._memos:
                 await self._memos.copy_to_local()

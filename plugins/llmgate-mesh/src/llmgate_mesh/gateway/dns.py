@@ -5,7 +5,7 @@ import ipaddress
 import logging
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Literal, NamedTuple
 from urllib.parse import urlsplit
 
@@ -142,16 +142,10 @@ class Dns:
         for record in records:
             # A certificate is for the target's name, and not for its addresses.
             target = record.target.to_text(omit_final_dot=True)
-            hosts = [target] if self._url.scheme == "https" else await self._target_addresses(f"{target}.")
-            servers += [_Server(host, record.port, record.weight or 1, record.priority > best) for host in hosts]
+            with suppress(dns.resolver.NXDOMAIN):  # One record that outlived its target must not hide the others.
+                hosts = [target] if self._url.scheme == "https" else await self._addresses(f"{target}.")
+                servers += [_Server(host, record.port, record.weight or 1, record.priority > best) for host in hosts]
         return [server for server in servers if "\\" not in server.host]
-
-    async def _target_addresses(self, target: str) -> list[str]:
-        """One record that outlived its target must not hide the others."""
-        try:
-            return await self._addresses(target)
-        except dns.resolver.NXDOMAIN:
-            return []
 
     async def _addresses(self, name: str) -> list[str]:
         if self._nameservers:

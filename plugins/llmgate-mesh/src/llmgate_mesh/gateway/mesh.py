@@ -146,17 +146,15 @@ class Mesh:
     # Serving calls.
 
     @hookimpl
-    def handle(self, call: Call, call_next: CallNext) -> Replying:
-        return self._explain_failure(call, call_next) if call.model in self._models else call_next(call)
-
     @contextlib.asynccontextmanager
-    async def _explain_failure(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    async def handle(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         """Explains only after the call has failed, so that other backends and fallbacks are tried first."""
         try:
             async with call_next(call) as reply:
                 yield reply
         except GatewayError as error:
-            if error.code in ("model_not_found", "no_backend") and (why := self._why_no_route(call.model)):
+            unserved = call.model in self._models and error.code in ("model_not_found", "no_backend")
+            if unserved and (why := self._why_no_route(call.model)):
                 message = f"The mesh has no route for {call.requested_model!r}. {why}."
                 raise NoBackendError(message, retry_after=self._interval) from None
             raise

@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hub. Only safetensors are read, and only the files that a node needs."""
 
+import contextlib
 import json
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -19,10 +20,8 @@ class Checkpoint:
         self._source = source
         if (source.startswith(".") or Path(source).is_absolute()) and not Path(source).is_dir():
             raise ConfigError(f"there is no folder {source}.")
-        try:
+        with self._reading():
             self.config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise self._unreadable(error) from None
         if self.config.model_type not in FAMILY:
             raise ConfigError(f"{source} is a {self.config.model_type} model. A node serves {', '.join(FAMILY)}.")
         if getattr(self.config, "quantization_config", None):
@@ -30,10 +29,8 @@ class Checkpoint:
         self.depth: int = self.config.num_hidden_layers
 
     def tokenizer(self) -> Any:
-        try:
+        with self._reading():
             tokenizer = transformers.AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise self._unreadable(error) from None
         if not tokenizer.chat_template:
             raise ConfigError(f"{self._source} has no chat template. Use the model's instruction-tuned version.")
         return tokenizer
@@ -46,7 +43,7 @@ class Checkpoint:
         return set(ends) if isinstance(ends, list) else {ends} - {None}
 
     def tensors(self, names: Collection[str]) -> Iterator[tuple[str, Any]]:
-        try:
+        with self._reading():
             index = self._index()
             files = {name: index.get(name, "model.safetensors") for name in names}
             paths = {file: cached_file(self._source, file) for file in set(files.values())}
@@ -54,8 +51,6 @@ class Checkpoint:
                 # Opened for each, so that what has been read of the file does not stay mapped.
                 with safetensors.safe_open(paths[files[name]], "pt") as file:
                     yield name, file.get_tensor(name)
-        except (OSError, ValueError, safetensors.SafetensorError) as error:
-            raise self._unreadable(error) from None
 
     def _index(self) -> dict[str, str]:
         """The file of each tensor. A model in one file has no index."""
@@ -65,6 +60,11 @@ class Checkpoint:
             return {}
         return dict(json.loads(path.read_bytes()).get("weight_map", {}))
 
-    def _unreadable(self, error: Exception) -> ConfigError:
-        cause = str(error).strip().partition("\n")[0]
-        return ConfigError(f"{self._source} cannot be read as a model's folder or a name on the Hub: {cause}")
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, safetensors.SafetensorError) as error:
+            cause = str(error).strip().partition("\n")[0]
+            message = f"{self._source} cannot be read as a model's folder or a name on the Hub: {cause}"
+            raise ConfigError(message) from None
