@@ -231,7 +231,7 @@ async def test_a_body_in_an_unstated_code_page_is_refused_and_not_guessed_at(enc
         reply = await test.client.post(CHAT, content=content, headers={"content-type": content_type})
         assert reply.status_code == status
         assert "Use UTF-8." in reply.json()["error"]["message"]
-        assert test.servers[0].requests == []
+        assert not test.servers[0].requests
 
 
 async def test_a_lone_surrogate_is_served():

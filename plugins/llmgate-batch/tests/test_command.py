@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import functools
 import json
 import os
 import re
@@ -119,7 +120,9 @@ async def test_the_bar_outlasts_a_restart_of_the_gateway_and_ctrl_c_leaves_the_j
     gateway = Gateway([{"app": server}], [{"use": "batches", "min_free_bytes": 0}], directory=tmp_path, open=True)
     async with gateway.lifespan(), serve(gateway, lifespan="off") as front:
         arguments = ["batch", "run", "night.jsonl", "--url", front.url]
-        process = await asyncio.create_subprocess_exec(*LLMGATE, *arguments, stderr=theirs)
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        heed = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        process = await asyncio.create_subprocess_exec(*LLMGATE, *arguments, stderr=theirs, preexec_fn=heed)
         try:
             await until(lambda: shows("3/4"), 30)
             await front.kill()
