@@ -71,6 +71,14 @@ def test_a_sync_that_is_refused_changes_nothing(bad, cause):
     assert ports(pool) == {"file": 1, "a": 2}
 
 
+def test_a_sync_that_is_not_strict_logs_a_bad_backend_once_and_takes_the_rest(caplog):
+    pool, owner = Gateway([backend("file", 1)]).pool, object()
+    for _ in range(2):
+        pool.sync(owner, [backend("file", 2), backend("b", 3)], strict=False)
+    assert ports(pool) == {"file": 1, "b": 3}
+    assert caplog.text.count("'file' cannot join") == 1
+
+
 async def test_a_server_that_returns_while_it_holds_a_call_is_not_counted_twice():
     hold, owner = asyncio.Event(), object()
     server = SimulatedServer(slots=1, answer=Answer(hold=hold))

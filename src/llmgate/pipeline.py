@@ -56,7 +56,7 @@ async def run(chain: Chain, call: Call, client: Requester, background: Backgroun
 async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
     """The inside of `handle`, which runs once for each try, ballot or part: route → admit → attempt."""
     call = replace(call, claim=call.claim.copy())
-    backends = Candidates(call, chain.route, call.claim.savings)
+    backends = Candidates(call, chain.route)
     await backends.refresh()  # The `route` hooks.
 
     admission, waiting = chain.admit.run(call, backends), call.gateway.waiting

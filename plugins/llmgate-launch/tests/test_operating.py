@@ -104,4 +104,4 @@ async def test_a_reload_that_names_two_servers_alike_leaves_one_out(site, caplog
         await test.gateway.reload()
         assert await test.answered_by() == site.starts()[0]["pid"]
         assert [backend.name for backend in test.gateway.pool] == ["sim"]
-        assert "Server 'sim' is left out" in caplog.text
+        assert "Backend 'sim' cannot join" in caplog.text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ from llmgate.errors import ConfigError
 if TYPE_CHECKING:
     from llmgate.backends.pool import Pool
 
+logger = logging.getLogger("llmgate")
+
 
 @dataclass(eq=False)
 class _Owner:
@@ -22,6 +25,9 @@ class _Owner:
     wanted: Sequence[Backend] = ()
     state: State = State.READY
     """The state in which its new backends join."""
+    strict: bool = True
+    refused: set[str] = field(default_factory=set)
+    """The names that the last sync left out. Each has been logged."""
     replaced: bool = False
     """By a reload, or by the failure of the reload that brought it. Its syncs no longer count."""
 
@@ -37,16 +43,16 @@ class Owners:
     def owned(self, identity: object) -> list[Backend]:
         return [backend for backend in self._owner(identity).backends if backend in self._pool]
 
-    def sync(self, identity: object, wanted: Sequence[Backend], state: State) -> None:
+    def sync(self, identity: object, wanted: Sequence[Backend], state: State, strict: bool) -> None:
         owner = self._owner(identity)
         if not owner.replaced:
-            self._check(owner, wanted)
-            owner.wanted, owner.state = wanted, state
+            owner.state, owner.strict = state, strict
+            owner.wanted = self._checked(owner, wanted)
             if owner not in self._starting:
                 self._apply([owner], self._reusable([owner]))
 
     def forget(self, identity: object) -> None:
-        self.sync(identity, (), State.READY)
+        self.sync(identity, (), State.READY, True)
         del self._owners[id(identity)]
 
     @contextlib.contextmanager
@@ -59,7 +65,7 @@ class Owners:
         try:
             yield
             for owner in self._starting:
-                self._check(owner, owner.wanted)
+                owner.wanted = self._checked(owner, owner.wanted)
             for owner in self._stopping:
                 owner.wanted, owner.replaced = (), True
             self._apply(self._starting, self._replaceable(self._starting[0].wanted))
@@ -70,9 +76,8 @@ class Owners:
         finally:
             self._stopping, self._starting = [], []
 
-    def names_in_use(self, identity: object, wanted: Sequence[Backend]) -> set[str]:
+    def _names_in_use(self, owner: _Owner, wanted: Sequence[Backend]) -> set[str]:
         """The names that others have, or will have after a reload."""
-        owner = self._owner(identity)
         if owner not in self._starting:
             return {backend.name for backend in self._pool if backend not in owner.backends}
         config = self._starting[0]
@@ -83,8 +88,9 @@ class Owners:
     def _owner(self, identity: object) -> _Owner:
         return self._owners.setdefault(id(identity), _Owner(identity))
 
-    def _check(self, owner: _Owner, wanted: Sequence[Backend]) -> None:
-        names, present = self.names_in_use(owner.identity, wanted), {b.name: b for b in self._pool}
+    def _checked(self, owner: _Owner, wanted: Sequence[Backend]) -> list[Backend]:
+        names, present = self._names_in_use(owner, wanted), {backend.name: backend for backend in self._pool}
+        usable, logged, owner.refused = [], owner.refused, set()
         for index, backend in enumerate(wanted):
             try:
                 if backend.name in names:
@@ -92,8 +98,15 @@ class Owners:
                 if not (backend.name in present and present[backend.name].same_options(backend)):
                     self._pool.check(backend)
             except ConfigError as error:
-                raise ConfigError(f"backends[{index}]: {error}") from None
-            names |= {backend.name} - {""}
+                if owner.strict:
+                    raise ConfigError(f"backends[{index}]: {error}") from None
+                if backend.name not in logged:
+                    logger.error("Backend %r cannot join: %s", backend.name, error)
+                owner.refused.add(backend.name)
+            else:
+                usable.append(backend)
+                names |= {backend.name} - {""}
+        return usable
 
     def _reusable(self, owners: Sequence[_Owner]) -> list[Backend]:
         """The backends that these owners have, and any that have left the pool but still hold calls."""
@@ -128,3 +141,4 @@ class Owners:
             for backend in owner.backends:
                 if backend not in pool:
                     pool.add(backend, owner.state)
+                    logger.info("Backend %r has joined.", backend.name)

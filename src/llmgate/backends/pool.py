@@ -64,20 +64,17 @@ class Pool:
         self._left = [backend for backend in self._left if backend.in_flight and backend not in self]
         return self._left.copy()
 
-    def sync(self, owner: object, backends: Iterable[Backend], state: State = State.READY) -> None:
-        """Makes these the owner's backends: adds the new ones in `state`, changes some, and removes the rest.
-
-        Raises `ConfigError` and changes nothing if `check` would refuse one.
-        """
-        self.owners.sync(owner, list(backends), state)
+    def sync(
+        self, owner: object, backends: Iterable[Backend], state: State = State.READY, *, strict: bool = True
+    ) -> None:
+        """Makes these the owner's backends. One that cannot join raises, or without `strict` is logged and left out."""
+        self.owners.sync(owner, list(backends), state, strict)
 
     def owned(self, owner: object) -> list[Backend]:
         return self.owners.owned(owner)
 
-    def check(self, backend: Backend, owner: object = None) -> None:
-        """Raises `ConfigError` if its kind, transport, proxy or certificates would not do, or its name for `owner`."""
-        if owner is not None and backend.name in self.owners.names_in_use(owner, [backend]):
-            raise ConfigError(f"there are two backends named {backend.name!r}.")
+    def check(self, backend: Backend) -> None:
+        """Raises `ConfigError` if its kind, transport, proxy or certificates would not do."""
         self._client(backend)
 
     def add(self, backend: Backend, state: State = State.READY) -> Backend:

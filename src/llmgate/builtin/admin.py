@@ -147,12 +147,9 @@ class Admin:
     def _sync(self, name: str, added: Backend | None) -> None:
         pool = self._gateway.pool
         others = [backend for backend in pool.owned(self) if backend.name != name]
-        try:
-            pool.sync(self, others)
-            if added is not None and not any(map(added.same_server, pool)):  # The file may list it by now.
-                pool.sync(self, [*others, added])
-        except ConfigError as error:
-            logger.error("Backend %r, which an admin added, cannot join: %s", name, error)
+        pool.sync(self, others)
+        if added is not None and not any(map(added.same_server, pool)):  # The file may list it by now.
+            pool.sync(self, [*others, added], strict=False)
 
     def _enforce(self, backend: Backend) -> None:
         """A drain holds whoever else sets the state. A removal ends when a reload brings the backend back."""

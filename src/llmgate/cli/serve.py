@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import uvicorn
+from uvicorn.loops.auto import auto_loop_factory
 
 from llmgate import ConfigError, Gateway, __version__
 from llmgate.builtin.log import LineHandler
@@ -101,7 +102,7 @@ def _run_on(listener: socket.socket, gateway: Gateway, options: Namespace, foote
     """With no footer, nothing is announced."""
     _log_to_terminal()
     raise_file_limit()
-    with listener, asyncio.Runner(loop_factory=_loop_factory()) as runner:
+    with listener, asyncio.Runner(loop_factory=auto_loop_factory()) as runner:
         runner.run(_serve(gateway, listener, options, footer))
 
 
@@ -166,14 +167,6 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _loop_factory() -> Callable[[], asyncio.AbstractEventLoop] | None:
-    try:
-        import uvloop
-    except ImportError:
-        return None
-    return uvloop.new_event_loop
 
 
 def _log_to_terminal() -> None:

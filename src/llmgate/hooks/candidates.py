@@ -1,8 +1,6 @@
 """Runs the `route` hooks, and keeps their result up to date for a call that waits."""
 
-from collections.abc import Callable, Iterator, Sequence
-
-from msgspec import Struct
+from collections.abc import Callable, Sequence
 
 from llmgate.backends.backend import Backend, State, without_overflow
 from llmgate.call import Call
@@ -12,33 +10,20 @@ from llmgate.hooks.chain import Step, awaited
 _BACKED_OFF = State.BACKED_OFF  # An enum's members are slow to look up.
 
 
-class Candidates(Struct, eq=False):
-    """The backends that one dispatch may use, best first, with overflow backends last."""
+class Candidates(list[Backend]):
+    """The backends that one dispatch may use, best first, with overflow backends last. It is empty until refreshed."""
 
-    _call: Call
-    _routers: Sequence[Step]
-    _savings: dict[str, float]
-    """What the claim held before any router wrote to it."""
-    _ranked: list[Backend] = []
-
-    def __iter__(self) -> Iterator[Backend]:
-        return iter(self._ranked)
-
-    def __len__(self) -> int:
-        return len(self._ranked)
-
-    def __contains__(self, backend: object) -> bool:
-        return backend in self._ranked
-
-    def __getitem__(self, index: int) -> Backend:
-        return self._ranked[index]
+    def __init__(self, call: Call, routers: Sequence[Step]) -> None:
+        self._call, self._routers = call, routers
+        self._savings = call.claim.savings
+        """What the claim held before any router wrote to it."""
 
     def watch(self, stale: Callable[[], None]) -> Callable[[], None]:
         """Calls `stale` when a refresh may give another list, until the function returned is called."""
         model = self._call.model
 
         def changed(backend: Backend) -> None:
-            if not model or backend.serves(model) or backend in self._ranked:
+            if not model or backend.serves(model) or backend in self:
                 stale()
 
         return self._call.gateway.pool.watch(changed)
@@ -74,12 +59,11 @@ class Candidates(Struct, eq=False):
                 backends = without_overflow(backends)
             if not (backends := [backend for backend in backends if backend.name not in claim.avoid]):
                 raise NoBackendError(f"No other backend is left for {call.requested_model!r}.")
-        self._ranked = [b for b in backends if b.overflow_after is None and b.state is not _BACKED_OFF]
-        if len(self._ranked) < len(backends):
+        self[:] = [b for b in backends if b.overflow_after is None and b.state is not _BACKED_OFF]
+        if len(self) < len(backends):
             # A backend that asked for a pause is used only if it is the last, and an overflow backend does not count.
             rest = [b for b in backends if b.overflow_after is not None and b.state is not _BACKED_OFF]
-            first = self._ranked or [b for b in backends if b.overflow_after is None]
-            self._ranked = (first + rest) or backends
+            self[:] = ((self or [b for b in backends if b.overflow_after is None]) + rest) or backends
 
     def _why_none(self) -> GatewayError:
         call, pool = self._call, self._call.gateway.pool

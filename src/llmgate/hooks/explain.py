@@ -39,7 +39,7 @@ def explaining(chain: Chain, report: Report) -> Chain:
     @contextlib.asynccontextmanager
     async def handle(call: Call) -> AsyncIterator[Reply]:
         report(("handle", "", f"{' > '.join(step.plugin for step in chain.steps['handle'])} (not run)"))
-        backends = Candidates(call, [route(step) for step in chain.route], call.claim.savings)
+        backends = Candidates(call, [route(step) for step in chain.route])
         await backends.refresh()
         best = backends[0]
         why = call.claim.reasons.get(best.name, "ranked first")

@@ -6,7 +6,7 @@ import asyncio
 import contextvars
 import logging
 from collections.abc import Coroutine, Iterable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from llmgate.errors import ConfigError
 from llmgate.hooks.chain import Step
@@ -19,14 +19,9 @@ if TYPE_CHECKING:
 logger = logging.getLogger("llmgate")
 
 
-class _Running(NamedTuple):
-    task: asyncio.Task[None]
-    stop: asyncio.Event
-
-
 class PluginLifespans:
     def __init__(self) -> None:
-        self._running: dict[Plugin, _Running] = {}
+        self._running: dict[Plugin, tuple[asyncio.Task[None], asyncio.Event]] = {}
 
     async def start(self, gateway: Gateway, snapshot: Snapshot) -> None:
         """Listed plugins go first, so that the defaults find their backends and stores in place."""
@@ -35,9 +30,7 @@ class PluginLifespans:
         try:
             for plugin in sorted(fresh, key=lambda plugin: plugin.default):
                 ready, stop = asyncio.get_running_loop().create_future(), asyncio.Event()
-                self._running[plugin] = _Running(
-                    detached(_run_lifespan(steps[plugin.name], gateway, ready, stop)), stop
-                )
+                self._running[plugin] = detached(_run_lifespan(steps[plugin.name], gateway, ready, stop)), stop
                 await ready
         except BaseException:
             await self.stop(fresh)
@@ -48,9 +41,10 @@ class PluginLifespans:
         leaving = [plugin for plugin in (self._running if plugins is None else plugins) if plugin in self._running]
         leaving.sort(key=lambda plugin: not plugin.default)
         for plugin in reversed(leaving):
-            if running := self._running.pop(plugin, None):
-                running.stop.set()
-                await asyncio.wait([running.task])
+            if plugin in self._running:
+                task, stop = self._running.pop(plugin)
+                stop.set()
+                await asyncio.wait([task])
 
 
 def detached(work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -64,16 +64,10 @@ class ReplicaManager:
         kept = [replica for replica in ours if replica.identity in wanted]
         for replica in kept:
             replica.update(wanted.pop(replica.identity))
-        taken = {backend.name for backend in pool if backend not in self.replicas} | {replica.name for replica in kept}
-        added = []
-        for spec in wanted.values():
-            if self._gateway.running and spec.name in taken:  # It is too late to refuse the reload.
-                logger.error("Server %r is left out, since another backend has its name.", spec.name)
-            else:
-                taken.add(spec.name)
-                added.append(Replica(spec, self._gateway, self._shared))
-        pool.sync(self, [replica.backend for replica in kept + added], State.COLD)
-        for replica in added:
+        added = [Replica(spec, self._gateway, self._shared) for spec in wanted.values()]
+        # Once the gateway runs, it is too late to refuse the reload.
+        pool.sync(self, [replica.backend for replica in kept + added], State.COLD, strict=not self._gateway.running)
+        for replica in [replica for replica in added if replica.backend in pool]:
             self.replicas[replica.backend] = replica
             self._replica_tasks.add(task := asyncio.create_task(self._manage(replica)))
             task.add_done_callback(self._replica_tasks.discard)

@@ -16,7 +16,6 @@ import dns.nameserver
 import dns.resolver
 
 from llmgate import Backend, ConfigError, Gateway, Seconds, checked, fan_out, hookimpl
-from llmgate_mesh.gateway.pool_sync import PoolSync
 from llmgate_mesh.network import addresses_of
 from llmgate_mesh.topology import digest, host_port
 
@@ -71,13 +70,13 @@ class Dns:
             raise ConfigError(problems[0])
         if gateway.running:  # A reload must not swap working backends for ones that cannot join.
             gateway.pool.check(self._backend(_Server(self._host, self._port), gateway))
-        known, sync = gateway.stores.kept.setdefault("mesh.dns", {}), PoolSync(self)
+        known = gateway.stores.kept.setdefault("mesh.dns", {})
 
         async def refresh() -> None:
             if servers := await self._try_look_up():
                 known[self._url] = servers
             self._servers = known.get(self._url, [])
-            sync(gateway.pool, [self._backend(server, gateway) for server in self._servers])
+            gateway.pool.sync(self, [self._backend(server, gateway) for server in self._servers], strict=False)
 
         async def refresh_loop() -> None:
             while True:

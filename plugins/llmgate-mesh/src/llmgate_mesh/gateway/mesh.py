@@ -37,7 +37,6 @@ from llmgate_mesh.gateway.audit import AuditLog
 from llmgate_mesh.gateway.backend import RouteBackend
 from llmgate_mesh.gateway.bans import PREFIX, Bans, VoteLosses, deterministic, memo_key
 from llmgate_mesh.gateway.discovery import Discovery
-from llmgate_mesh.gateway.pool_sync import PoolSync
 from llmgate_mesh.gateway.tracker_client import TrackerClient
 from llmgate_mesh.network import ANYWHERE, Networks
 from llmgate_mesh.topology import MAX_ROUTES, Route
@@ -80,7 +79,6 @@ class Mesh:
         self._slots = slots
         self._tags = tags or {}
         self._interval = interval
-        self._sync = PoolSync(self)
         self._bans = Bans(banned_nodes, banned_wallets)
         self._losses = VoteLosses(quarantine_after) if quarantine_after else None
         self._audit_log = AuditLog(audit_file, audit_rate, audit_bytes) if audit_file else None
@@ -134,7 +132,7 @@ class Mesh:
             for route in self._discovery.routes(model)
             if not self._why_unusable(route)
         ]
-        self._sync(self._gateway.pool, backends)
+        self._gateway.pool.sync(self, backends, strict=False)
 
     def _why_unusable(self, route: Route) -> str:
         """Empty if the route can be used."""
