@@ -10,7 +10,7 @@ from llmgate.concurrency import Once, backoff, fan_out
 from llmgate.config.file import read_toml
 from llmgate.config.settings import Count, Limits, Seconds
 from llmgate.config.validation import checked
-from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, Retry, printable
+from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, Retry, invalid, printable
 from llmgate.gateway import Gateway
 from llmgate.headers import Headers
 from llmgate.hooks.candidates import Candidates
@@ -26,56 +26,10 @@ from llmgate.upstream.transports.base import Transport, UpstreamRequest, Upstrea
 __version__ = "0.1.0"
 
 __all__ = [
-    "Attempt",
-    "Backend",
-    "BackendError",
-    "Call",
-    "CallNext",
-    "Caller",
-    "Candidates",
-    "Claim",
-    "Client",
-    "ConfigError",
-    "Count",
-    "Endpoint",
-    "Failure",
-    "Gateway",
-    "GatewayError",
-    "GatewayMiddleware",
-    "Group",
-    "Headers",
-    "HintStore",
-    "Hold",
-    "Lease",
-    "Limits",
-    "MemoStore",
-    "ModelRoute",
-    "NoBackendError",
-    "Once",
-    "Pool",
-    "Probe",
-    "Quota",
-    "RateStore",
-    "Record",
-    "Reply",
-    "Replying",
-    "Retry",
-    "Seconds",
-    "ServerKind",
-    "SlotStore",
-    "Stage",
-    "State",
-    "Transport",
-    "UpstreamRequest",
-    "UpstreamResponse",
-    "Usage",
-    "__version__",
-    "backoff",
-    "checked",
-    "fan_out",
-    "hookimpl",
-    "printable",
-    "read_json",
-    "read_toml",
-    "without_overflow",
-]
+    "Attempt", "Backend", "BackendError", "Call", "CallNext", "Caller", "Candidates", "Claim", "Client", "ConfigError",
+    "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group", "Headers", "HintStore",
+    "Hold", "Lease", "Limits", "MemoStore", "ModelRoute", "NoBackendError", "Once", "Pool", "Probe", "Quota",
+    "RateStore", "Record", "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State",
+    "Transport", "UpstreamRequest", "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out",
+    "hookimpl", "invalid", "printable", "read_json", "read_toml", "without_overflow",
+]  # fmt: skip

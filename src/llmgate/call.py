@@ -51,8 +51,6 @@ class Client:
     This base stands for code in the same process, which has no connection to keep alive.
     """
 
-    __slots__ = ()
-
     @property
     def started(self) -> bool:
         """Whether a status has gone out, so that headers can no longer be set."""

@@ -1,7 +1,5 @@
 """What a dispatch asks of the scheduler, and what it is given."""
 
-from __future__ import annotations
-
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -77,7 +75,7 @@ class Claim(Struct, kw_only=True):
     avoid: frozenset[str] = frozenset()
     group: Group | None = None
 
-    def copy(self) -> Claim:
+    def copy(self) -> "Claim":
         return replace(self, savings=self.savings.copy(), reasons=self.reasons.copy())
 
 

@@ -139,7 +139,7 @@ class BackendError(GatewayError):
         self.backend = backend
 
 
-def invalid(message: str, *, code: str = "invalid_request", param: str | None = None) -> GatewayError:
+def invalid(message: str, param: str | None = None, *, code: str = "invalid_request") -> GatewayError:
     return GatewayError(400, message, code=code, param=param)
 
 

@@ -40,6 +40,12 @@ _RAISED = "its hook raised; the log has the cause."
 class Gateway:
     """The ASGI app. Backends and plugins are given as in TOML, or as objects; `settings` are the other keys."""
 
+    # `Runner` sets these.
+    running: bool
+    settings: Settings
+    limits: Limits
+    shares_state: bool
+
     def __init__(
         self,
         backends: Iterable[BackendEntry] = (),
@@ -82,22 +88,6 @@ class Gateway:
             gateway = cls(**completed(read_config(source)), directory=source.parent)
         gateway.source, gateway._completed = source.absolute(), completed
         return gateway
-
-    @property
-    def running(self) -> bool:
-        return self._runner.running
-
-    @property
-    def settings(self) -> Settings:
-        return self._runner.snapshot.settings
-
-    @property
-    def limits(self) -> Limits:
-        return self._runner.snapshot.settings.limits
-
-    @property
-    def shares_state(self) -> bool:
-        return self._runner.snapshot.shares_state
 
     @property
     def plugins(self) -> Sequence[Plugin]:

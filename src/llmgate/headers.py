@@ -1,8 +1,6 @@
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote
 
 _NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
@@ -18,7 +16,7 @@ class Headers(Mapping[str, str]):
         self.raw = raw
 
     @classmethod
-    def of(cls, headers: Mapping[str, str]) -> Headers:
+    def of(cls, headers: Mapping[str, str]) -> Self:
         """Anything in a value that a header cannot hold is percent-encoded."""
         for name in headers:
             if not _NAME.fullmatch(name):
@@ -26,7 +24,7 @@ class Headers(Mapping[str, str]):
                 raise ValueError(f"{name[: start.end() + 1 if start else 1] + '...'!r} is not a header name")
         return cls({name.lower().encode(): header_value(value) for name, value in headers.items()})
 
-    def __or__(self, more: Mapping[str, str]) -> Headers:
+    def __or__(self, more: Mapping[str, str]) -> "Headers":
         return Headers(self.raw | Headers.of(more).raw)
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -36,11 +34,8 @@ class Headers(Mapping[str, str]):
     def __getitem__(self, name: str) -> str:
         return self.raw[name.lower().encode()].decode("latin-1")
 
-    def __contains__(self, name: object) -> bool:
-        return str(name).lower().encode() in self.raw
-
     def __iter__(self) -> Iterator[str]:
-        return iter([name.decode("latin-1") for name in self.raw])
+        return iter(b" ".join(self.raw).decode("latin-1").split())
 
     def __len__(self) -> int:
         return len(self.raw)

@@ -83,20 +83,17 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
 
 
 async def authenticate(chain: Chain, call: Call) -> Call:
-    caller = call.scope.get(KNOWN_CALLER) or (await _first_caller(chain, call) if chain.authenticate else ANONYMOUS)
-    call.record.caller = caller.name
-    return replace(call, caller=caller)
-
-
-async def _first_caller(chain: Chain, call: Call) -> Caller:
-    for step in chain.authenticate:
-        caller = step.run(call)
-        if isinstance(caller, Caller) or isinstance(caller := await awaited(caller), Caller):
-            return caller
+    caller = call.scope.get(KNOWN_CALLER) or (None if chain.authenticate else ANONYMOUS)
+    for step in () if caller else chain.authenticate:
+        if isinstance(caller := step.run(call), Caller) or isinstance(caller := await awaited(caller), Caller):
+            break
         if caller is not None:
             raise PluginError(step.plugin, "authenticate must return a Caller, or None")
-    message = "The request has no valid API key or login."
-    raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    if caller is None:
+        message = "The request has no valid API key or login."
+        raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+    call.record.caller = caller.name
+    return replace(call, caller=caller)
 
 
 async def rewrite(chain: Chain, call: Call) -> Call:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from time import monotonic
-from types import TracebackType
 from typing import Any, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -74,12 +73,10 @@ class Relay(Struct, eq=False):
         except BaseException as error:
             if isinstance(error, BackendError):
                 self._record_failure(error, "first_byte")
-            await self.__aexit__(None, None, None)
+            await self.__aexit__()
             raise
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, *exc_info: object) -> None:
         attempt, failure, call = self._attempt, self._failure, self._call
         attempt.duration = monotonic() - self._began
         attempt.prefill = self._meter.prefill
@@ -117,7 +114,7 @@ class Relay(Struct, eq=False):
                 if events := self._events_in(chunk):
                     return events
         except BackendError as error:
-            self._record_failure(error, "silence")
+            self._record_failure(error)
             raise
         if self._failure is not None:
             raise self._failure
@@ -213,16 +210,14 @@ class Relay(Struct, eq=False):
         except EventTooLargeError:
             raise too_large("an event", self._call.gateway.limits.event_bytes, "event_bytes") from None
         if meter.error:
-            self._record_failure(failures.reported_failure(meter.error, self._call.gateway.pool.wordings), "silence")
+            self._record_failure(failures.reported_failure(meter.error, self._call.gateway.pool.wordings))
         elif meter.ended:
             self._over = True
         elif not chunk and meter.marks_its_end and not meter.finished and self._call.route.gated:
-            self._record_failure(
-                BackendError(Failure.SERVER, "its stream ended before the answer was complete"), "silence"
-            )
+            self._record_failure(BackendError(Failure.SERVER, "its stream ended before the answer was complete"))
         return events
 
-    def _record_failure(self, error: BackendError, timeout: str) -> None:
+    def _record_failure(self, error: BackendError, timeout: str = "silence") -> None:
         self._over = True
         if self._failure is not None:
             return

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _ids = random.Random()  # `secrets` would cost a system call, and the host may seed the module's own generator.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_ids.seed)
+
 _LONGEST_MODEL_NAME = 1024
 _PARSE_IN_THREAD_ABOVE = 2 * MIB
 
@@ -59,7 +60,7 @@ class Requester(Client):
 
 
 def new_id() -> str:
-    return "req_" + _ids.randbytes(12).hex()
+    return f"req_{_ids.getrandbits(96):024x}"
 
 
 def new_call(
@@ -115,9 +116,8 @@ def _checked(call: Call, body: Body) -> Call:
     record.requested_model = record.model = model
     record.stream = stream
     if model and not call.caller.may_use(model):
-        raise GatewayError(
-            403, f"This caller may not use the model {model!r}.", code="model_not_allowed", param="model"
-        )
+        message = f"This caller may not use the model {model!r}."
+        raise GatewayError(403, message, code="model_not_allowed", param="model")
     call = replace(call, body=body, model=model, requested_model=model, stream=stream)
     if not route.gated:
         call.claim.slots = 0

@@ -28,9 +28,8 @@ class GatewayTransport(httpx2.AsyncBaseTransport):
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         timeout = request.extensions.get("timeout", {}).get("read") or _A_DAY
         headers = {name.lower(): value for name, value in request.headers.raw if name.lower() != b"host"}
-        ours = UpstreamRequest(
-            request.method, request.url.raw_path, headers, await request.aread(), Timeouts(first_byte=timeout)
-        )
+        body, timeouts = await request.aread(), Timeouts(first_byte=timeout)
+        ours = UpstreamRequest(request.method, request.url.raw_path, headers, body, timeouts)
         try:
             response = await self._transport.send(ours)
         except BackendError as error:

@@ -1,5 +1,3 @@
-from __future__ import annotations
-
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
@@ -184,7 +182,7 @@ class Backend:
         lists = {"models": list(self.models), "loaded": sorted(self.loaded)}
         return {name: getattr(self, name) for name in shown} | {"url": where} | lists
 
-    def same_server(self, other: Backend, *, same_credentials: bool = False) -> bool:
+    def same_server(self, other: "Backend", *, same_credentials: bool = False) -> bool:
         """With a transport object of its own, a backend may lead anywhere, whatever its URL."""
         ours, theirs = self.target, other.target
         if not (isinstance(ours.transport, str) and isinstance(theirs.transport, str)):
@@ -193,11 +191,11 @@ class Backend:
             return False
         return (str(ours.address), ours.socket, ours.app) == (str(theirs.address), theirs.socket, theirs.app)
 
-    def same_options(self, other: Backend) -> bool:
+    def same_options(self, other: "Backend") -> bool:
         options = ("name", "key", "target", "stated", "tags", "routes", "weight", "overflow_after", "owner", "members")
         return all(getattr(self, name) == getattr(other, name) for name in options)
 
-    def adopt(self, other: Backend) -> None:
+    def adopt(self, other: "Backend") -> None:
         """Takes another's options. What was learned stays, unless either set of options states it."""
         learned = {*LEARNABLE, "models_known"} - self.stated.keys() - other.stated.keys()
         kept = {name: getattr(self, name) for name in (*_STATUS, *learned)}

@@ -1,13 +1,13 @@
 """The backends of a gateway, and their states."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import anyio
 from msgspec.structs import replace
 
 from llmgate.backends.backend import LEARNABLE, Backend, State
@@ -182,11 +182,10 @@ class Pool:
         changed = asyncio.Event()
         unwatch = self.watch(lambda backend: changed.set())
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(LONGEST_DISCOVERY):
-                    while any(map(_awaits_probe, self._upstreams)):
-                        await changed.wait()
-                        changed.clear()
+            with anyio.move_on_after(LONGEST_DISCOVERY):
+                while any(map(_awaits_probe, self._upstreams)):
+                    await changed.wait()
+                    changed.clear()
         finally:
             unwatch()
 

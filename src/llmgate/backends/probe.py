@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from llmgate.errors import BackendError, Failure
+from llmgate.protocol.jsontext import Json
 from llmgate.reply import Reply
 
 if TYPE_CHECKING:
     from llmgate.backends.backend import Backend
     from llmgate.backends.kinds.base import ServerKind
     from llmgate.backends.pool import Pool
-
-Json = dict[str, Any]
 
 
 class Probe(Struct, eq=False):

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from llmgate import Backend, ConfigError, Endpoint, Gateway, GatewayError, State, fan_out, hookimpl, read_json
+from llmgate import Backend, ConfigError, Endpoint, Gateway, GatewayError, State, fan_out, hookimpl, invalid, read_json
 
 logger = logging.getLogger("llmgate")
 
@@ -64,7 +64,7 @@ class Admin:
         try:
             backend = self._checked(options)
         except (ConfigError, ValueError) as error:
-            raise GatewayError(400, str(error).removeprefix("Backend."), code="invalid_request") from None
+            raise invalid(str(error).removeprefix("Backend.")) from None
         for kind in (_REMOVED, _DRAINED, _ADDED):  # The last may be left from before the file listed and dropped it.
             await self._put(kind + backend.name, None)
         await self._put(_ADDED + backend.name, json.dumps(options | {"name": backend.name}).encode())
@@ -95,7 +95,7 @@ class Admin:
         try:
             await self._gateway.reload()
         except ConfigError as error:
-            raise GatewayError(400, f"{error} The old configuration stays.", code="invalid_config") from None
+            raise invalid(f"{error} The old configuration stays.", code="invalid_config") from None
         if not told:
             await self._put(_RELOADED, self._reloaded)
         return JSONResponse({"reloaded": True, "warnings": await self._gateway.check()})
@@ -167,9 +167,8 @@ class Admin:
             pool.set_state(backend, State.DRAINING, "an admin asked for it")
         elif held is not None:
             # It may have been restarted meanwhile, with other models or fewer slots, so a probe comes first.
-            pool.set_state(
-                backend, held[1] if held[1] is State.COLD else State.LOADING if backend.probed else State.READY
-            )
+            returning = State.LOADING if backend.probed else State.READY
+            pool.set_state(backend, State.COLD if held[1] is State.COLD else returning)
 
     async def _put_all(self, memos: Mapping[str, bytes | None]) -> None:
         try:

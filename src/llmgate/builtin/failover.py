@@ -3,7 +3,6 @@
 import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from types import TracebackType
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -81,10 +80,8 @@ class _Tries(Struct, eq=False):
             if pause:
                 await asyncio.sleep(pause)
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> Any:
-        return await self._entered.__aexit__(kind, error, traceback)
+    async def __aexit__(self, *exc_info: Any) -> Any:
+        return await self._entered.__aexit__(*exc_info)
 
 
 class _Plan:

@@ -9,7 +9,6 @@ from llmgate import (
     Backend,
     Call,
     CallNext,
-    GatewayError,
     NoBackendError,
     Reply,
     Replying,
@@ -17,6 +16,7 @@ from llmgate import (
     Stage,
     checked,
     hookimpl,
+    invalid,
 )
 from llmgate.protocol import Event
 
@@ -44,9 +44,10 @@ class Followups:
 
     @asynccontextmanager
     async def _respond(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-        if (previous := call.get(call.route.dialect.previous_id_field or "")) is not None:
-            call = await _pinned(call, previous)
-        async with _from_its_holder(call, call_next) as reply:
+        field = call.route.dialect.previous_id_field or ""
+        if (previous := call.get(field)) is not None:
+            call = await _pinned(call, field, previous)
+        async with _from_its_holder(call, field, call_next) as reply:
             if reply.backend is None or call.get("store") is False:
                 yield reply
             elif reply.stream is None:
@@ -69,7 +70,7 @@ class Followups:
 
 
 @asynccontextmanager
-async def _from_its_holder(call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+async def _from_its_holder(call: Call, field: str, call_next: CallNext) -> AsyncIterator[Reply]:
     try:
         async with call_next(call) as reply:
             yield reply
@@ -77,26 +78,21 @@ async def _from_its_holder(call: Call, call_next: CallNext) -> AsyncIterator[Rep
         holder = next((backend for backend in call.gateway.pool if backend.key == call.notes.get("followups")), None)
         if holder is None or not holder.live or holder.serves(call.model):
             raise
-        # Trying again would not help.
-        raise _refusal(call, f"names a response whose server lacks {call.requested_model!r}. {_SEND_IT_ALL}") from None
+        message = f"`{field}` names a response whose server lacks {call.requested_model!r}. {_SEND_IT_ALL}."
+        raise invalid(message, field) from None  # Trying again would not help.
 
 
-async def _pinned(call: Call, previous: object) -> Call:
+async def _pinned(call: Call, field: str, previous: object) -> Call:
     if not isinstance(previous, str) or len(previous) > _LONGEST_ID:
-        raise _refusal(call, f"must be a string of at most {_LONGEST_ID} characters")
+        raise invalid(f"`{field}` must be a string of at most {_LONGEST_ID} characters.", field)
     holder = (await call.gateway.stores.memos.get(_key(call, previous)) or b"").decode()
     if any(backend.key == holder for backend in call.gateway.pool):
         return call.with_notes(followups=holder)
     if not holder and not call.gateway.providers("authenticate"):
         return call  # There is only one caller, so the backend may be asked.
     message = f"Previous response with id {previous!r} not found. {_SEND_IT_ALL}."
-    raise GatewayError(400, message, code="previous_response_not_found", param=call.route.dialect.previous_id_field)
+    raise invalid(message, field, code="previous_response_not_found")
 
 
 def _key(call: Call, response_id: str) -> str:
     return f"followups/{json.dumps([call.caller.name, response_id[:_LONGEST_ID]])}"
-
-
-def _refusal(call: Call, problem: str) -> GatewayError:
-    field = call.route.dialect.previous_id_field
-    return GatewayError(400, f"`{field}` {problem}.", code="invalid_request", param=field)

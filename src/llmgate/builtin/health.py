@@ -6,6 +6,7 @@ import logging
 from collections.abc import AsyncIterator
 from time import monotonic
 
+from anyio import move_on_after
 from anyio.abc import TaskGroup
 
 from llmgate import Backend, BackendError, Failure, Gateway, Pool, Probe, Seconds, State, checked, fan_out, hookimpl
@@ -51,10 +52,9 @@ class Health:
                 for backend in gateway.pool:
                     changed(backend, tasks)
                 # The first request must not race discovery, nor a silent backend hold up the start for long.
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self.timeout + 1):
-                        for watch in list(watches.values()):
-                            await watch.probed_once.wait()
+                with move_on_after(self.timeout + 1):
+                    for watch in list(watches.values()):
+                        await watch.probed_once.wait()
                 yield
             finally:
                 unwatch()
@@ -108,10 +108,9 @@ class _Watch:
                 self.probed_once.set()
                 self.wake.clear()
                 if (backend.live and backend.models_known) or backend.state is State.DRAINING:
-                    with contextlib.suppress(TimeoutError):
-                        hosted = backend.kind and backend.server_kind.hosted  # It has no cheap probe.
-                        async with asyncio.timeout(plugin.discover_interval if hosted else plugin.interval):
-                            await self.wake.wait()
+                    hosted = backend.kind and backend.server_kind.hosted  # It has no cheap probe.
+                    with move_on_after(plugin.discover_interval if hosted else plugin.interval):
+                        await self.wake.wait()
                     if not self._discover_at:
                         continue
                 if not (backend.live and backend.models_known):

@@ -54,10 +54,10 @@ class Metrics:
         model = label("model", record.model) if record.attempts else OTHER
         counts["calls"][call.route.name, model, label("caller", record.caller or ""), record.status] += 1
         for attempt in record.attempts:
-            backend, usage = label("backend", attempt.backend), attempt.usage
-            counts["prompt_tokens"][model, backend] += usage.prompt_tokens
-            counts["cached_tokens"][model, backend] += usage.cached_tokens
-            counts["completion_tokens"][model, backend] += usage.completion_tokens
+            key, usage = (model, backend := label("backend", attempt.backend)), attempt.usage
+            counts["prompt_tokens"][key] += usage.prompt_tokens
+            counts["cached_tokens"][key] += usage.cached_tokens
+            counts["completion_tokens"][key] += usage.completion_tokens
             if attempt.failure:
                 counts["retries"][backend, attempt.failure] += 1
         if record.attempts:
@@ -77,10 +77,11 @@ class Metrics:
         return [Endpoint(Route("/metrics", self._serve), "admins")]
 
     def _label(self, kind: str, value: str) -> str:
-        known = self._labels[kind]
-        if len(known) < self._most_labels:
+        if value not in (known := self._labels[kind]):
+            if len(known) >= self._most_labels:
+                return OTHER
             known.add(value)
-        return value if value in known else OTHER
+        return value
 
     async def _serve(self, request: Request) -> Response:
         from prometheus_client import generate_latest

@@ -3,19 +3,17 @@
 import asyncio
 import re
 from collections.abc import Iterable
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from llmgate import Backend, BackendError, Gateway, ModelRoute, __version__, hookimpl
-from llmgate.protocol import OLLAMA
+from llmgate.protocol import OLLAMA, Json
 
 _SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False)
 _CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, _SHOW.kinds)
 _TIMEOUT = 2
-Json = dict[str, Any]
 
 
 class Ollama:
@@ -40,9 +38,7 @@ async def _running(request: Request) -> JSONResponse:
 
 async def _version(request: Request) -> JSONResponse:
     """The oldest, since a client uses it to decide which features it may count on."""
-    answers = await _ask(
-        request.app, [backend for backend in request.app.pool if backend.has_route(_CHAT)], "/api/version"
-    )
+    answers = await _ask(request.app, [b for b in request.app.pool if b.has_route(_CHAT)], "/api/version")
     versions = [answer["version"] for answer in answers.values() if isinstance(answer.get("version"), str)]
     oldest = min(versions, key=lambda text: [int(part) for part in re.findall(r"\d{1,9}", text)], default="0.0.0")
     return JSONResponse({"version": oldest, "llmgate": __version__})

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from llmgate import Backend, Call, Gateway, GatewayError, checked, hookimpl
+from llmgate import Backend, Call, Gateway, GatewayError, checked, hookimpl, invalid
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -40,8 +40,7 @@ class Prefix:
             return call
         model, tags = found
         if not model:
-            message = f"The model {call.model!r} is only a prefix. Put a model's name after it."
-            raise GatewayError(400, message, code="invalid_request", param="model")
+            raise invalid(f"The model {call.model!r} is only a prefix. Put a model's name after it.", "model")
         call = call.with_model(model)
         return call.with_notes(prefix_tags=(*call.notes.get("prefix_tags", ()), *tags.items())) if tags else call
 
@@ -95,13 +94,10 @@ class Prefix:
     def _refusal(self, name: str) -> GatewayError:
         prefixes = " or ".join(repr(rule.match) for rule in self._rules)
         if not name:
-            return GatewayError(
-                400, "This gateway needs a `model` on every call.", code="invalid_request", param="model"
-            )
+            return invalid("This gateway needs a `model` on every call.", "model")
         hint = f"Names here start with {prefixes}." if prefixes else "GET /v1/models lists the models."
-        return GatewayError(
-            404, f"The model {name[:200]!r} does not exist. {hint}", code="model_not_found", param="model"
-        )
+        message = f"The model {name[:200]!r} does not exist. {hint}"
+        return GatewayError(404, message, code="model_not_found", param="model")
 
 
 def _tagged(backends: list[Backend], wanted: Sequence[tuple[str, str]]) -> list[Backend]:

@@ -1,7 +1,5 @@
 """Continues a chat stream on another backend when its own dies in the middle."""
 
-from __future__ import annotations
-
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
@@ -56,7 +54,7 @@ class Resume:
 
     @asynccontextmanager
     async def _continuing(
-        self, call: Call, backend: Backend, call_next: CallNext, answer: _Answer
+        self, call: Call, backend: Backend, call_next: CallNext, answer: "_Answer"
     ) -> AsyncIterator[Reply]:
         await answer.count_tokens(call, backend)
         fields: dict[str, Any] = {name: max(limit - answer.tokens, 1) for name, limit in _limits(call).items()}
@@ -126,9 +124,7 @@ class _Answer:
             if delta.get("content") and isinstance(delta["content"], str):
                 self._pieces.append(delta["content"])
             # Tool calls and reasoning cannot be handed to another server as the start of its answer.
-            if choice.get("finish_reason") or any(
-                value for key, value in delta.items() if key not in ("role", "content")
-            ):
+            if choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role", "content"}):
                 self.continuable = False
         if not self._resumed:
             return event

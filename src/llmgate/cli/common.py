@@ -31,12 +31,9 @@ def config_path(options: Namespace) -> Path | None:
 
 
 def load_gateway(options: Namespace, **settings: Any) -> Gateway:
-    path = config_path(options)
-    return (
-        Gateway(options.urls, **settings)
-        if path is None
-        else Gateway.from_toml(path, backends=options.urls, **settings)
-    )
+    if (path := config_path(options)) is None:
+        return Gateway(options.urls, **settings)
+    return Gateway.from_toml(path, backends=options.urls, **settings)
 
 
 def describe(gateway: Gateway, *, probed: bool) -> Iterator[str]:

@@ -86,7 +86,6 @@ def _run_new_plugin(options: Namespace) -> None:
         raise ConfigError(f"{folder} already exists, and was left as it is.") from None
     except OSError as error:
         raise ConfigError(f"{folder} cannot be written: {error.strerror}.") from None
-    print(
-        f"Wrote {folder}. Where llmgate is installed, run:\n\n  pip install -e ./{folder} pytest\n  pytest {folder}\n"
-    )
+    print(f"Wrote {folder}. Where llmgate is installed, run:\n")
+    print(f"  pip install -e ./{folder} pytest\n  pytest {folder}\n")
     print(f'Then list it in llmgate.toml:\n\n  [[plugins]]\n  use = "{name}"')

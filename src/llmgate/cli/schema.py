@@ -14,8 +14,8 @@ from llmgate.cli.common import Run
 from llmgate.config.settings import Settings
 from llmgate.config.validation import parameters
 from llmgate.hooks.loader import Installed
+from llmgate.protocol import Json
 
-Json = dict[str, Any]
 _VARIABLE = {"type": "string", "pattern": r"\$\{"}
 _COMMON = {"use": {"type": "string"}, "name": {"type": "string"}, "enabled": {"type": "boolean"}}
 
@@ -36,9 +36,8 @@ def _run(options: Namespace) -> None:
             continue
         own["properties"] |= _COMMON
         turned_off = {"properties": {"enabled": {"const": False}}, "required": ["enabled"]}
-        cases.append(
-            {"if": {"properties": {"use": {"const": name}}, "required": ["use"], "not": turned_off}, "then": own}
-        )
+        chosen = {"properties": {"use": {"const": name}}, "required": ["use"], "not": turned_off}
+        cases.append({"if": chosen, "then": own})
     use = {"anyOf": [{"enum": sorted(installed.points)}, {"type": "string", "pattern": ":"}, _VARIABLE]}
     plugin = {"type": "object", "properties": _COMMON | {"use": use}, "required": ["use"], "allOf": cases}
     backend = _table(Backend)

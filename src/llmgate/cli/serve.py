@@ -40,13 +40,8 @@ def add_address(parser: ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     parser.add_argument("--port", type=int, default=4000, help="0 picks a free one (default: 4000)")
     parser.add_argument("--open", action="store_true", help="allow a non-loopback address with no authenticator")
-    parser.add_argument(
-        "--drain",
-        type=_seconds,
-        default=30,
-        metavar="SECONDS",
-        help="how long running calls get to end on SIGTERM (default: 30)",
-    )
+    drain = "how long running calls get to end on SIGTERM (default: 30)"
+    parser.add_argument("--drain", type=_seconds, default=30, metavar="SECONDS", help=drain)
 
 
 def _seconds(text: str) -> float:

@@ -68,9 +68,8 @@ def _variable(found: re.Match[str], where: str) -> str:
         raise ConfigError(f"{where}: write a variable as ${{NAME}} or ${{NAME:-default}}, and a literal ${{ as $${{.")
     value = os.environ.get(name)
     if value is None and default is None:
-        raise ConfigError(
-            f"{where}: the environment variable {name} is not set.{suggest(name, os.environ, cutoff=0.8)}"
-        )
+        hint = suggest(name, os.environ, cutoff=0.8)
+        raise ConfigError(f"{where}: the environment variable {name} is not set.{hint}")
     return value or default or ""
 
 

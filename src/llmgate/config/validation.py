@@ -48,11 +48,9 @@ def checked(init: Callable[P, None]) -> Callable[P, None]:
 @functools.cache
 def parameters(factory: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """A class's or function's keywords, with their annotations resolved."""
-    function = (
-        inspect.unwrap(vars(factory).get("__init__") or factory.__init__) if inspect.isclass(factory) else factory
-    )
+    function = inspect.unwrap(factory.__init__) if inspect.isclass(factory) else factory
     try:
-        hints = get_type_hints(factory if _has_fields(factory) else function, include_extras=True)
+        hints = get_type_hints(factory if hasattr(factory, "__struct_fields__") else function, include_extras=True)
     except (NameError, TypeError):
         hints = _resolvable_hints(function)
     found = inspect.signature(factory).parameters.values()
@@ -67,10 +65,6 @@ def _resolvable_hints(function: Callable[..., Any]) -> dict[str, Any]:
             alone = SimpleNamespace(__annotations__={name: hint})
             hints |= get_type_hints(alone, getattr(function, "__globals__", {}), include_extras=True)
     return hints
-
-
-def _has_fields(factory: object) -> bool:
-    return hasattr(factory, "__struct_fields__")
 
 
 def check_options(

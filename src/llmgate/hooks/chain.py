@@ -1,15 +1,13 @@
 """pluggy declares, registers and validates the hooks; this composes them, once, into plain function calls."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import inspect
 import logging
-import operator
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, Self, TypeVar
 
 import pluggy
 from msgspec import Struct
@@ -47,7 +45,7 @@ async def awaited(result: Any) -> Any:
 class Chain:
     """`dispatch` is the innermost part of `handle`, and `relay` of `attempt`."""
 
-    def __init__(self, plugins: Sequence[Plugin], dispatch: Callable[[Chain, Call], Replying], relay: CallNext) -> None:
+    def __init__(self, plugins: Sequence[Plugin], dispatch: Callable[[Self, Call], Replying], relay: CallNext) -> None:
         self.plugins = sorted(plugins, key=lambda plugin: plugin.stage)
         manager = pluggy.PluginManager("llmgate")
         manager.add_hookspecs(Hooks)
@@ -117,17 +115,13 @@ def as_config_error(step: Step, hook: str) -> Iterator[None]:
 
 
 def _pruned(impl: pluggy.HookImpl, arguments: tuple[str, ...]) -> Callable[..., Any]:
-    function = impl.function
-    positions = [arguments.index(name) for name in impl.argnames]
+    function, positions = impl.function, [arguments.index(name) for name in impl.argnames]
     if impl.argnames == arguments:
         return function
     if len(positions) > 1:
-        pick = operator.itemgetter(*positions)
+        pick = itemgetter(*positions)
         return lambda *given: function(*pick(given))
-    if positions:
-        only = positions[0]
-        return lambda *given: function(given[only])
-    return lambda *given: function()
+    return (lambda *given: function(given[positions[0]])) if positions else lambda *given: function()
 
 
 def _the_one_admit(steps: list[Step]) -> Step:

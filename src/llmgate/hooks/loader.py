@@ -14,6 +14,7 @@ from typing import Any
 from llmgate.config.validation import check_options, convert, parameters, unknown_key
 from llmgate.errors import ConfigError, suggest
 from llmgate.hooks.specs import Position, Stage
+from llmgate.protocol import Json
 
 GROUP = "llmgate.plugins"
 DEFAULTS = (
@@ -36,9 +37,7 @@ class Plugin:
     def stage(self) -> Stage | Position:
         stage = getattr(self.instance, "stage", Stage.DEFAULT)
         if not isinstance(stage, Stage | Position):
-            raise ConfigError(
-                f"plugin {self.name!r}: stage must be a llmgate.Stage, such as Stage.GUARD or Stage.VOTE.before."
-            )
+            raise ConfigError(f"plugin {self.name!r}: stage must be a llmgate.Stage, such as Stage.VOTE.before.")
         return stage
 
 
@@ -113,13 +112,7 @@ def load_plugins(entries: Iterable[Any], directory: Path, running: Sequence[Plug
 
 
 def _make(
-    installed: Installed,
-    directory: Path,
-    running: Mapping[str, Plugin],
-    name: str,
-    use: str,
-    options: dict[str, Any],
-    where: str,
+    installed: Installed, directory: Path, running: Mapping[str, Plugin], name: str, use: str, options: Json, where: str
 ) -> Plugin:
     if name in running and running[name].made_from == (use, options):
         return running[name]

@@ -32,7 +32,7 @@ Loader = Callable[[], tuple[Snapshot, Sequence[Backend]]]
 
 class Runner:
     def __init__(self, gateway: Gateway, snapshot: Snapshot, backends: Sequence[Backend]) -> None:
-        self.running = False
+        gateway.running = False
         self.drains = 0
         self.background = BackgroundTasks()
         self._gateway, self._pool = gateway, gateway.pool
@@ -103,10 +103,9 @@ class Runner:
         await send({"type": "lifespan.shutdown.complete"})
 
     def _use(self, new: Snapshot) -> None:
-        self.snapshot = new
-        self.app = HttpApp(
-            self._gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background
-        )
+        self.snapshot, gateway = new, self._gateway
+        gateway.settings, gateway.limits, gateway.shares_state = new.settings, new.settings.limits, new.shares_state
+        self.app = HttpApp(gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background)
         self._pool.configure(new.settings.timeouts, new.kinds)
 
     async def _retire(self, old: Snapshot) -> None:
@@ -128,7 +127,7 @@ class Runner:
                 logger.warning("No plugin authenticates, so anyone who reaches the gateway can use it. See `open`.")
             await self._lifespans.start(self._gateway, self.snapshot)
             with contextlib.nullcontext() if self.snapshot.shares_state else warn_of_other_workers(self._pool):
-                self.running = True
+                self._gateway.running = True
                 self._ready.set_result(None)
                 await self._stopping.wait()
         except ConfigError as error:
@@ -143,7 +142,7 @@ class Runner:
                 self._pool.owners.forget(plugin.instance)
             await self._pool.aclose()
             self._watches.close()
-            self.running = False
+            self._gateway.running = False
 
 
 def shutting_down() -> GatewayError:

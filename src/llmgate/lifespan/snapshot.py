@@ -54,9 +54,7 @@ class Snapshot:
             )
         for origin in self.settings.origins:
             if origin != "*" and ("://" not in origin or origin.count("/") != 2):
-                raise ConfigError(
-                    f"origins: {origin!r} must be a scheme and a host, such as 'https://chat.example.com'."
-                )
+                raise ConfigError(f"origins: {origin!r} must be a scheme and a host, as in 'https://chat.example.com'.")
 
         added: list[tuple[str, object]] = []
         for step in self.chain.steps["endpoints"]:

@@ -8,30 +8,10 @@ from llmgate.protocol.dialects.completions import assemble_completion, choices_o
 from llmgate.protocol.dialects.operation import Operation
 from llmgate.protocol.dialects.responses import RESPONSE
 from llmgate.protocol.events import DONE, NDJSON, SSE, Event
-from llmgate.protocol.jsontext import loads
+from llmgate.protocol.jsontext import Json, loads
 
 __all__ = [
-    "ANTHROPIC",
-    "BYTES_PER_TOKEN",
-    "CHAT",
-    "COMPLETION",
-    "DONE",
-    "GENERIC",
-    "LLAMA",
-    "NDJSON",
-    "OLLAMA",
-    "OPENAI",
-    "RESPONSE",
-    "RESPONSES",
-    "SSE",
-    "Beats",
-    "Body",
-    "Dialect",
-    "Event",
-    "Operation",
-    "assemble_completion",
-    "choices_of",
-    "completion_events",
-    "loads",
-    "usage_object",
-]
+    "ANTHROPIC", "BYTES_PER_TOKEN", "CHAT", "COMPLETION", "DONE", "GENERIC", "LLAMA", "NDJSON", "OLLAMA", "OPENAI",
+    "RESPONSE", "RESPONSES", "SSE", "Beats", "Body", "Dialect", "Event", "Json", "Operation", "assemble_completion",
+    "choices_of", "completion_events", "loads", "usage_object",
+]  # fmt: skip

@@ -1,12 +1,10 @@
 """A request's body: the client's bytes, decoded only as far as someone asks."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 from msgspec import Raw
@@ -54,7 +52,7 @@ class Body:
         sizes = [found.end() - found.start() for found in _MEDIA.finditer(self.raw)] if b"base64" in self.raw else []
         return -(-(len(self.raw) - sum(sizes)) // BYTES_PER_TOKEN) + MEDIA_TOKENS * len(sizes)
 
-    def edited(self, changes: Mapping[str, Any]) -> Body:
+    def edited(self, changes: Mapping[str, Any]) -> "Body":
         """A body with these fields set, or removed where the value is UNSET. Every other byte stays."""
         return self
 
@@ -73,7 +71,7 @@ class JsonBody(Body):
         self._objects: dict[int, list[dict[str, Raw]]] = {}
 
     @classmethod
-    def parse(cls, raw: bytes, most_depth: int, charset: str = "") -> JsonBody:
+    def parse(cls, raw: bytes, most_depth: int, charset: str = "") -> Self:
         """Checks a client's body. What is almost JSON (a BOM, UTF-16, half a surrogate pair) is repaired."""
         body = cls(raw if raw.isascii() and raw.startswith(b'{"') else _as_utf8(raw, charset))
         try:

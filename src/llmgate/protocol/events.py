@@ -1,9 +1,7 @@
 """Cuts streams into whole events: server-sent events, and lines of JSON."""
 
-from __future__ import annotations
-
 import re
-from typing import Any
+from typing import Any, Self
 
 from msgspec import Struct
 
@@ -26,19 +24,19 @@ class Event(Struct, frozen=True, gc=False):
     name: str | None = None
 
     @classmethod
-    def sse(cls, data: Any, name: str | None = None) -> Event:
+    def sse(cls, data: Any, name: str | None = None) -> Self:
         """An event whose data is these bytes, or this value as JSON."""
         payload = data if isinstance(data, bytes) else jsontext.encode(data)
         head = b"event: %b\n" % name.encode() if name else b""
         return cls(b"%bdata: %b\n\n" % (head, b"\ndata: ".join(payload.splitlines())), payload, name)
 
     @classmethod
-    def line(cls, data: Any) -> Event:
+    def line(cls, data: Any) -> Self:
         payload = data if isinstance(data, bytes) else jsontext.encode(data)
         return cls(payload + b"\n", payload)
 
     @classmethod
-    def comment(cls, text: str) -> Event:
+    def comment(cls, text: str) -> Self:
         return cls(b"".join(b": %b\n" % line for line in text.encode().splitlines() or [b""]) + b"\n")
 
     def json(self) -> dict[str, Any] | None:
@@ -51,7 +49,7 @@ class Event(Struct, frozen=True, gc=False):
             return None
         return value if isinstance(value, dict) else None
 
-    def with_data(self, data: Any) -> Event:
+    def with_data(self, data: Any) -> "Event":
         """The same kind of event, with other data."""
         return Event.line(data) if self.raw.lstrip().startswith(b"{") else Event.sse(data, self.name)
 
@@ -65,8 +63,6 @@ class EventTooLargeError(ValueError):
 
 class Framer:
     """Takes a stream in chunks cut anywhere and gives whole events, in time linear in its length."""
-
-    __slots__ = ("_after_cr", "_pending", "limit")
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
@@ -114,8 +110,6 @@ class Framer:
 
 
 class LineFramer(Framer):
-    __slots__ = ()
-
     def feed(self, chunk: bytes) -> list[Event]:
         *lines, rest = chunk.split(b"\n")
         if lines and self._pending:

@@ -25,8 +25,6 @@ class _Part(NamedTuple):
 
 
 class FormBody(Body):
-    __slots__ = ("_delimiter", "_parts")
-
     def __init__(self, raw: bytes, content_type: bytes) -> None:
         super().__init__(raw, content_type)
         if not (boundary := content_type_parameter(content_type, "boundary").encode("latin-1")):

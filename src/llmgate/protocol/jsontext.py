@@ -32,6 +32,7 @@ LARGE = 1024 * 1024
 MOST_DECODED = 8 * LARGE
 MOST_MEMBERS = 10_000
 
+Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
 
 

@@ -34,7 +34,7 @@ def outline(values: Iterable[Raw], objects: Callable[[Raw], Sequence[Mapping[str
 def deeper_than(raw: bytes, limit: int) -> bool:
     """Whether valid JSON nests deeper than `limit`, by the cheapest test that is sure for its size."""
     if len(raw) <= SMALL:
-        return raw.count(b"[") + raw.count(b"{") > limit and _scan_deeper_than(raw, limit)
+        return len(raw) - len(raw.replace(b"[", b"").replace(b"{", b"")) > limit and _scan_deeper_than(raw, limit)
     if len(raw) <= LARGE or few_values(raw):  # Decoding is quickest, though it sees only a repeated key's last value.
         try:
             level = [msgspec.json.decode(raw)]

@@ -3,10 +3,9 @@
 Without this, a chunk costs 6% more CPU, or 37% more when its model is renamed (see docs/benchmarks.md).
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
+from typing import Self
 
 from msgspec import Struct
 
@@ -26,7 +25,7 @@ _DELTAS_BETWEEN_TEMPLATES = 8
 class TemplateReader(EventReader):
     """Gives the same events as its base."""
 
-    _template: _Template | None = None
+    _template: "_Template | None" = None
     _next_template: int = 0
 
     def feed(self, chunk: bytes) -> Sequence[Event]:
@@ -58,7 +57,7 @@ class _Template(Struct, frozen=True, gc=False):
     _name: str | None
 
     @classmethod
-    def of(cls, received: Event, shown: Event, limit: int) -> _Template | None:
+    def of(cls, received: Event, shown: Event, limit: int) -> Self | None:
         """`limit` is the size of the largest event."""
         theirs, ours = _around_text(received), _around_text(shown)
         if theirs is None or ours is None or shown.data is None:

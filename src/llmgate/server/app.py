@@ -134,6 +134,5 @@ def _require_admin(call: Call, *, authenticated: bool) -> None:
 
 def _wrong_method(route: ModelRoute) -> GatewayError:
     allowed = "POST" if route.gated else ", ".join(_PASSTHROUGH_METHODS)
-    return GatewayError(
-        405, f"{route.path[:200]} takes {allowed}.", code="method_not_allowed", headers={"allow": allowed}
-    )
+    message = f"{route.path[:200]} takes {allowed}."
+    return GatewayError(405, message, code="method_not_allowed", headers={"allow": allowed})

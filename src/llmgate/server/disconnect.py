@@ -1,11 +1,8 @@
 """Cancels a call when its client hangs up, or when the gateway stops."""
 
-from __future__ import annotations
-
 import asyncio
 from collections.abc import Callable
 from time import monotonic
-from types import TracebackType
 
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive
@@ -24,7 +21,7 @@ class DisconnectWatches:
         self.listening: set[DisconnectWatch] = set()
         self._timer: asyncio.TimerHandle | None = None
 
-    def add(self, watch: DisconnectWatch) -> None:
+    def add(self, watch: "DisconnectWatch") -> None:
         self.young[watch] = monotonic()
         if self._timer is None:
             self._timer = asyncio.get_running_loop().call_later(YOUNG_SECONDS, self._sweep)
@@ -60,10 +57,8 @@ class DisconnectWatch:
         self._task = asyncio.current_task()
         self._watches.add(self)
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        if self.stop_watching() and kind is asyncio.CancelledError and self._cause is not None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if self._task and self.stop_watching() and kind is asyncio.CancelledError and self._cause is not None:
             raise self._cause from None
 
     def listen(self) -> None:

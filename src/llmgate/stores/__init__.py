@@ -93,17 +93,13 @@ class Stores:
         self._memos = store
         store.watch(self._notify)
 
-    def follow(self, prefix: str, changed: MemoWatcher) -> Callable[[], None]:
+    def follow(self, prefix: str, changed: MemoWatcher) -> Callable[[], object]:
         """Reports the permanent memos under a prefix, now and as they change, until the result is called."""
         self._followers[changed] = prefix
         for key, value in list(self._permanent.items()):
             if key.startswith(prefix):
                 changed(key, value)
-
-        def unfollow() -> None:
-            self._followers.pop(changed, None)
-
-        return unfollow
+        return lambda: self._followers.pop(changed, None)
 
     def _notify(self, key: str, value: bytes | None) -> None:
         if self._permanent.get(key) == value:

@@ -58,9 +58,8 @@ async def check_plugin(
     with contextlib.suppress(AssertionError):
         await until(lambda: asyncio.all_tasks() <= tasks and _open_sockets() <= sockets, timeout=1)
     for task in asyncio.all_tasks() - tasks:
-        problems.append(
-            f"a task outlived the gateway: {getattr(task.get_coro(), '__qualname__', task)}; stop it in `lifespan`"
-        )
+        name = getattr(task.get_coro(), "__qualname__", str(task))
+        problems.append(f"a task outlived the gateway: {name}; stop it in `lifespan`")
         task.cancel()
     if leaked := _open_sockets() - sockets:
         problems.append(f"{len(leaked)} socket(s) outlived the gateway; close them in `lifespan`")

@@ -7,10 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from llmgate.protocol import DONE, SSE, Event
-from llmgate.protocol.events import NDJSON
-
-Json = dict[str, Any]
+from llmgate.protocol import DONE, NDJSON, SSE, Event, Json
 
 
 @dataclass
@@ -91,11 +88,8 @@ class Chat:
     def _usage(self, index: int) -> Json:
         job = self.job
         made = len(job.texts[index]) if job.kind == "llama.cpp" else sum(map(len, job.texts))
-        counts = {
-            "prompt_tokens": job.prompt_tokens,
-            "completion_tokens": made,
-            "total_tokens": job.prompt_tokens + made,
-        }
+        read = job.prompt_tokens
+        counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
         return counts | {"prompt_tokens_details": {"cached_tokens": job.cached_tokens}}
 
     def _timings(self, index: int) -> Json:
@@ -254,11 +248,8 @@ class Ollama(Completions):
         return self._line(self.job.text(), done=True) | {"done_reason": "stop"} | counts
 
     def _line(self, text: str, *, done: bool) -> Json:
-        said = (
-            {"message": {"role": "assistant", "content": text}}
-            if "messages" in self.job.request
-            else {"response": text}
-        )
+        chat = "messages" in self.job.request
+        said = {"message": {"role": "assistant", "content": text}} if chat else {"response": text}
         return {"model": self.model, **said, "done": done}
 
 

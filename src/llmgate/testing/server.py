@@ -101,17 +101,13 @@ class SimulatedServer:
         if outcome is None:
             fields = json.loads(body) if body.lstrip().startswith(b"{") else {}
             self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
-            outcome = (
-                await self._work(path, fields, send)
-                if request.method == "POST" and path in _ROUTES
-                else Refusal(404, "Not Found")
-            )
+            served = request.method == "POST" and path in _ROUTES
+            outcome = await self._work(path, fields, send) if served else Refusal(404, "Not Found")
         if isinstance(outcome, Refusal):
             if outcome.hold is not None:
                 await outcome.hold.wait()
-            outcome = JSONResponse(
-                error_body(self.kind, outcome.status, outcome.message), outcome.status, outcome.headers
-            )
+            error = error_body(self.kind, outcome.status, outcome.message)
+            outcome = JSONResponse(error, outcome.status, outcome.headers)
         if outcome is not None:
             await outcome(request.scope, request.receive, send)
 
@@ -176,12 +172,8 @@ class SimulatedServer:
         seed = fields.get("seed") or 0
         texts = [_tokens(text.replace("{seed}", str(seed + index))) for index in range(count)]
         calls = [
-            (
-                f"call_{random.getrandbits(64):x}",
-                name,
-                arguments if isinstance(arguments, str) else json.dumps(arguments),
-            )
-            for name, arguments in answer.tool_calls
+            (f"call_{random.getrandbits(64):x}", name, given if isinstance(given, str) else json.dumps(given))
+            for name, given in answer.tool_calls
         ]
         truncated = limit is not None and len(texts[0]) > limit
         return Job(fields, self.kind, [t[:limit] for t in texts], calls, answer.reasoning, truncated, prompt_tokens)

@@ -10,18 +10,15 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from llmgate.protocol import Json
+
 
 class Served:
     """An app on a socket. If it raises `ConnectionResetError`, that connection is reset."""
 
-    def __init__(self, app: ASGIApp, options: dict[str, Any]) -> None:
+    def __init__(self, app: ASGIApp, options: Json) -> None:
         self._app = app
-        self._options: dict[str, Any] = {
-            "host": "127.0.0.1",
-            "port": 0,
-            "lifespan": "auto",
-            "timeout_keep_alive": 5,
-        } | options
+        self._options: Json = {"host": "127.0.0.1", "port": 0, "lifespan": "auto", "timeout_keep_alive": 5} | options
         self._server: uvicorn.Server | None = None
 
     @property

@@ -1,8 +1,7 @@
 """A backend's URL, as people paste it."""
 
-from __future__ import annotations
-
 import re
+from typing import Self
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
 from msgspec import Struct
@@ -24,7 +23,7 @@ class Address(Struct, frozen=True):
     login: tuple[str, str] | None = None
 
     @classmethod
-    def parse(cls, url: str) -> Address:
+    def parse(cls, url: str) -> Self:
         url = url.strip()
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")

@@ -62,10 +62,8 @@ def status_failure(
         said = None
     if status >= 500 and proxy_says_refused(headers, body if proxied and said is None else b""):
         return BackendError(Failure.UNREACHABLE, "a proxy reports that it refused the connection")
-    from_proxy = (
-        status in (407, 502, 504) or b"x-squid-error" in headers or b"error=" in headers.get(b"proxy-status", b"")
-    )
-    if proxied and from_proxy:
+    marked = b"x-squid-error" in headers or b"error=" in headers.get(b"proxy-status", b"")
+    if proxied and (marked or status in (407, 502, 504)):
         return BackendError(Failure.PATH, f"the proxy answered {status}")
     if 300 <= status < 400:
         return BackendError(Failure.MISCONFIGURED, f"it redirected ({status}), and redirects are not followed")

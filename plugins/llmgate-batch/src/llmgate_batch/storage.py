@@ -1,7 +1,5 @@
 """What both plugins keep their state with: a private folder, SQLite off the event loop, and locks."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os
@@ -27,7 +25,7 @@ class StoreError(GatewayError):
     """The store cannot be used for now. The message names no path, since callers read it."""
 
     @classmethod
-    def full(cls) -> StoreError:
+    def full(cls) -> Self:
         return cls(507, "The disk of the gateway's batch store is full.", code="disk_full")
 
 

@@ -1,7 +1,5 @@
 """Locks that never wait, and that the system frees when their holder dies."""
 
-from __future__ import annotations
-
 import os
 import sys
 from pathlib import Path
@@ -11,7 +9,7 @@ from typing import ClassVar
 class LocalLock:
     """For a system with no `flock`: it holds within this process only."""
 
-    _holders: ClassVar[dict[Path, dict[LocalLock, bool]]] = {}
+    _holders: ClassVar[dict[Path, dict["LocalLock", bool]]] = {}
 
     def __init__(self, path: Path) -> None:
         self._path = path

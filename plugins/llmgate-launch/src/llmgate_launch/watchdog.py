@@ -85,9 +85,8 @@ def _reap_orphans(server: subprocess.Popen[bytes]) -> None:
     """Otherwise each would stay as a zombie. The server's own status is left for `Popen`."""
     if sys.platform == "linux":
         with contextlib.suppress(ChildProcessError):
-            while (
-                ended := os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            ) and ended.si_pid != server.pid:
+            flags = os.WEXITED | os.WNOHANG | os.WNOWAIT
+            while (ended := os.waitid(os.P_ALL, 0, flags)) and ended.si_pid != server.pid:
                 os.waitpid(ended.si_pid, 0)
 
 

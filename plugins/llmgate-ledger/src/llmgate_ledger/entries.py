@@ -48,9 +48,7 @@ class Entry(Struct, frozen=True, array_like=True):
 
 def entry_of(call: Call, outcome: str, pricing: Pricing, billable: Billable | None) -> Entry:
     record, caller = call.record, call.caller.name
-    attempts = [
-        _attempt_cost(call, attempt, pricing, billable, free=outcome == "failed") for attempt in record.attempts
-    ]
+    attempts = [_attempt_cost(call, each, pricing, billable, free=outcome == "failed") for each in record.attempts]
     return Entry(
         record.id,
         storable(caller),

@@ -1,7 +1,7 @@
 """The error for a wrong value, whether a request, the command or the configuration gave it."""
 
-from llmgate import GatewayError
+from llmgate import GatewayError, invalid
 
 
 def bad_field(field: str, problem: str) -> GatewayError:
-    return GatewayError(400, f"`{field}` {problem}", code="invalid_request", param=field)
+    return invalid(f"`{field}` {problem}", field)

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Once, Reply, Retry
+from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, Once, Reply, Retry, invalid
 from llmgate.protocol import BYTES_PER_TOKEN
 from llmgate_ledger.accounts import Limit
 from llmgate_ledger.entries import month_of, storable
@@ -68,7 +68,7 @@ class Reservation:
     def _funds_request(self, model: str) -> FundsRequest:
         call, rate = self._call, self._pricing.rate(*self._call.gateway.pool.names(model))
         if not model:
-            raise GatewayError(400, "Name a `model`, so that the call has a price.", code="no_price", param="model")
+            raise invalid("Name a `model`, so that the call has a price.", "model", code="no_price")
         if rate is None:
             message = f"The model {model!r} has no price, so a caller with a balance or a budget cannot use it."
             raise GatewayError(403, message, code="no_price", param="model")

@@ -12,7 +12,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from llmgate import Endpoint, GatewayError, Usage, read_json
+from llmgate import Endpoint, GatewayError, Usage, invalid, read_json
 from llmgate_ledger import accounts, money, reports, top_ups
 from llmgate_ledger.entries import month_of, storable
 from llmgate_ledger.errors import bad_field
@@ -105,8 +105,7 @@ class Routes:
     async def _usage(self, request: Request) -> Response:
         given = dict(request.query_params)
         if unknown := next((name for name in given if name not in _USAGE_PARAMETERS), None):
-            message = f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}."
-            raise GatewayError(400, message, code="invalid_request", param=unknown[:40])
+            raise invalid(f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}.", unknown[:40])
         if (form := FORMATS.get(given.get("format", "json"))) is None:
             raise bad_field("format", f"must be one of {', '.join(FORMATS)}.")
         report = reports.ReportQuery.parse(given | {"caller": _target_caller(request)})

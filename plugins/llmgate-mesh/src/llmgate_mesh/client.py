@@ -55,10 +55,9 @@ class Client:
     ) -> PeerResponse:
         """Raises `PeerError` for anything but a success."""
         headers = {**(headers or {}), **({"authorization": f"Bearer {self._key}"} if self._key else {})}
+        extensions = {"timeout": {"connect": _CONNECT_SECONDS}}
         try:
-            request = httpx.Request(
-                method, url, headers=headers, content=body, extensions={"timeout": {"connect": _CONNECT_SECONDS}}
-            )
+            request = httpx.Request(method, url, headers=headers, content=body, extensions=extensions)
             with anyio.fail_after(self._timeout):
                 response = await self._transport.handle_async_request(request)
                 content = await _read(response, limit)

@@ -1,14 +1,12 @@
 """An httpx transport that connects only to addresses in the networks that it was given."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import ipaddress
 import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import httpcore
 import httpx
@@ -29,7 +27,7 @@ class Networks:
     blocks: tuple[ipaddress.IPv4Network | ipaddress.IPv6Network, ...]
 
     @classmethod
-    def parse(cls, blocks: Iterable[str]) -> Networks:
+    def parse(cls, blocks: Iterable[str]) -> Self:
         try:
             return cls(tuple(ipaddress.ip_network(block.strip()) for block in blocks))
         except ValueError as error:
@@ -82,12 +80,7 @@ class _GuardedNetworkBackend(httpcore.AsyncNetworkBackend):
         self._networks = networks
 
     async def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Any = None,
+        self, host: str, port: int, timeout: float | None = None, *rest: Any, **options: Any
     ) -> httpcore.AsyncNetworkStream:
         try:
             allowed = [address for address in await addresses_of(host) if address in self._networks]

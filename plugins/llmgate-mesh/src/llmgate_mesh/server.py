@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from llmgate import ConfigError, GatewayError
+from llmgate import ConfigError, GatewayError, invalid
 from llmgate.protocol import OPENAI
 from llmgate_mesh.client import decode_json
 from llmgate_mesh.topology import host_port
@@ -41,10 +41,6 @@ def application(
 
 def json_response(value: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(value), status, media_type="application/json")
-
-
-def invalid(message: str, code: str = "invalid_request") -> GatewayError:
-    return GatewayError(400, message, code=code)
 
 
 def has_bearer_token(request: Request, secret: str) -> bool:

@@ -1,9 +1,8 @@
 """The format of `POST /forward`: a raw little-endian `[1, seq, hidden]` tensor, described by headers."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
+from typing import Self
 
 import zstandard
 from msgspec import Struct
@@ -37,7 +36,7 @@ class Envelope(Struct, frozen=True):
     compressed: bool = False
 
     @classmethod
-    def parse(cls, headers: Mapping[str, str]) -> Envelope:
+    def parse(cls, headers: Mapping[str, str]) -> Self:
         """`headers` must be blind to case."""
         _field(headers, "Wire", VERSION, VERSION)
         shape = _field(headers, "Shape", f"1, ?{_NUMBER}, ?{_NUMBER}", "1,seq,hidden")

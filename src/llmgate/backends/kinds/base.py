@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
-from llmgate.backends.probe import Json, Probe
+from llmgate.backends.probe import Probe
+from llmgate.protocol.jsontext import Json
 from llmgate.routes import MODEL_ROUTES, ModelRoute
 
 COMMON_PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")

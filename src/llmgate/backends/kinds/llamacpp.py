@@ -1,7 +1,8 @@
 from urllib.parse import quote
 
 from llmgate.backends.kinds.base import COMMON_PATHS, TRANSCRIPTION_PATHS, ServerKind
-from llmgate.backends.probe import Json, Probe, least
+from llmgate.backends.probe import Probe, least
+from llmgate.protocol.jsontext import Json
 
 
 class LlamaCpp(ServerKind):

@@ -1,5 +1,6 @@
 from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
-from llmgate.backends.probe import Json, Probe, entries, least
+from llmgate.backends.probe import Probe, entries, least
+from llmgate.protocol.jsontext import Json
 
 
 class Sglang(ServerKind):

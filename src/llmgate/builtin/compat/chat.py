@@ -1,10 +1,7 @@
 """Repairs chat answers. Each method changes what it is given, and says whether it did."""
 
-from typing import Any
+from llmgate.protocol import Json, choices_of
 
-from llmgate.protocol import choices_of
-
-Json = dict[str, Any]
 _OTHER_NAME = {"reasoning": "reasoning_content", "reasoning_content": "reasoning"}
 
 

@@ -1,9 +1,9 @@
 """Fills in the Responses fields that llama.cpp leaves out, and that the SDKs' stream helpers index by."""
 
 import time
-from typing import Any
 
-Json = dict[str, Any]
+from llmgate.protocol import Json
+
 _IN_A_PART = ("response.content_part.", "response.output_text.", "response.refusal.", "response.reasoning_text.")
 
 

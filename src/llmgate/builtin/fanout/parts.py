@@ -1,7 +1,5 @@
 """Runs one call's parts."""
 
-from __future__ import annotations
-
 import asyncio
 from bisect import insort
 from collections.abc import AsyncIterator
@@ -41,7 +39,7 @@ class Unassigned:
 
 @dataclass(eq=False)
 class Part:
-    splitter: Splitter
+    splitter: "Splitter"
     indexes: range
     most: int
     """The most choices that it may take."""

@@ -57,12 +57,7 @@ class RateLimits:
         callers: Mapping[str, CallerCaps] | None = None,
         assumed_output: Count = 256,
     ) -> None:
-        usual = Caps(
-            calls_at_once=calls_at_once,
-            calls_per_minute=calls_per_minute,
-            tokens_per_minute=tokens_per_minute,
-            tokens_per_day=tokens_per_day,
-        )
+        usual = Caps(calls_at_once, calls_per_minute, tokens_per_minute, tokens_per_day)
         self._usual = merged({None: usual}, models or {})
         self._by_caller = {
             name: merged({None: own}, own.models)
@@ -106,9 +101,7 @@ class RateLimits:
     @hookimpl
     def attempt(self, call: Call, call_next: CallNext) -> Replying:
         holds: _Holds | None = call.shared.get(self._shared_key)
-        return (
-            call_next(call) if holds is None or call.model == holds.model else self._fallen_back(call, call_next, holds)
-        )
+        return self._fallen_back(call, call_next, holds) if holds and call.model != holds.model else call_next(call)
 
     @asynccontextmanager
     async def _fallen_back(self, call: Call, call_next: CallNext, holds: _Holds) -> AsyncIterator[Reply]:

@@ -10,7 +10,7 @@ from llmgate import Count, Pool
 SECONDS = {"calls_at_once": None, "calls_per_minute": 60, "tokens_per_minute": 60, "tokens_per_day": 86400}
 
 
-class Caps(Struct, frozen=True, kw_only=True):
+class Caps(Struct, frozen=True):
     calls_at_once: Count | None = None
     calls_per_minute: Count | None = None
     tokens_per_minute: Count | None = None

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from llmgate import Call, Candidates, Gateway, GatewayError, Lease, Seconds, State, checked, hookimpl
+from llmgate import Call, Candidates, Gateway, Lease, Seconds, State, checked, hookimpl, invalid
 from llmgate.builtin.slots.admission import Admission, Driver
 from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
 
@@ -93,6 +93,5 @@ def _lowered(priority: float, asked: str) -> float:
     if asked.strip().lower() == "background":
         return BACKGROUND
     if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", asked, re.ASCII):
-        message = f"{PRIORITY_HEADER} must be a whole number, or `background`."
-        raise GatewayError(400, message, code="invalid_request")
+        raise invalid(f"{PRIORITY_HEADER} must be a whole number, or `background`.")
     return max(min(priority, int(asked)), priority - _FURTHEST_DOWN)

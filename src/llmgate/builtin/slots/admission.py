@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections import Counter
 from time import monotonic
-from types import TracebackType
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -123,9 +122,7 @@ class Admission(Struct, eq=False):
             lease.waited = monotonic() - waiter.arrived
         return lease
 
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self._release(failed=isinstance(error, GatewayError))
 
     def _release(self, *, failed: bool) -> None:

@@ -13,8 +13,6 @@ _ORDER = attrgetter("order")
 class WaitList:
     """The waiters of one model and priority. Those that this backend would save time are in `warm` as well."""
 
-    __slots__ = ("everyone", "warm")
-
     def __init__(self) -> None:
         self.everyone = WaiterHeap()
         self.warm = WaiterHeap()
@@ -24,11 +22,16 @@ class BackendQueue:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.slots, self.models = SlotCapacity(backend), ModelCapacity(backend)
-        self.capacities: tuple[Capacity, ...] = (self.slots, self.models)
+        self.capacities: tuple[Capacity, ...] = (self.slots,)
         self.lists: dict[Hashable, WaitList] = {}
 
     def fits(self, waiter: Waiter) -> bool:
-        return all(capacity.fits(waiter) for capacity in self.capacities)
+        if self.backend.on_demand:  # It may be learned at any time.
+            self.capacities = (self.slots, self.models)
+        for capacity in self.capacities:  # noqa: SIM110 (a generator would cost more than the tests do)
+            if not capacity.fits(waiter):
+                return False
+        return True
 
     def take(self, waiter: Waiter, most: int, now: float) -> None:
         waiter.queue, waiter.bound_at, waiter.counted_as = self, now, self.slots.counted_as(waiter.model)

@@ -67,11 +67,8 @@ class QueueLimits:
         # The newcomer's own comes first, so that it loses a tie.
         backlogs = (self.backlogs[newcomer.caller], *self.backlogs.values())
         heaviest = max(backlogs, key=lambda backlog: len(backlog.waiters) if too_many else backlog.size)
-        limit = (
-            f"{policy.queue_calls} calls, limits.queue_calls"
-            if too_many
-            else f"{policy.queue_bytes} bytes, limits.queue_bytes"
-        )
+        name, unit = ("queue_calls", "calls") if too_many else ("queue_bytes", "bytes")
+        limit = f"{getattr(policy, name)} {unit}, limits.{name}"
         retry = Retry.OTHER_MODEL | Retry.WAIT
         error = GatewayError(429, f"The queue is full ({limit}).", code="queue_full", retry=retry, retry_after=1)
         return next(reversed(heaviest.waiters)), error

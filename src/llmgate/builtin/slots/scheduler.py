@@ -31,7 +31,7 @@ class Scheduler:
         self._siblings: dict[Group, dict[Waiter, None]] = {}
         self._to_assign: dict[BackendQueue, None] = {}
         self._reserving: dict[BackendQueue, None] = {}
-        """Where waiters that leave slots free may be waiting. QueueLimits on any backend can let one start."""
+        """Where waiters that leave slots free may be waiting. Room on any backend can let one start."""
         self._top_priority = 0.0
         self._waiters = 0
 
@@ -216,13 +216,9 @@ class Scheduler:
             eligible = list(eligible_backends(waiter, self.policy))
         except NoBackendError as error:
             return self._fail(waiter, error)
-        due = min(
-            self._deadline(waiter), math.inf if waiter.priority == BACKGROUND else waiter.promoted + self.policy.ageing
-        )
-        savings = waiter.claim.savings
-        waiter.least_saving = least = (
-            min(savings.get(backend.name, 0) for backend, _ in eligible) if len(eligible) > 1 else 0
-        )
+        promotion = math.inf if waiter.priority == BACKGROUND else waiter.promoted + self.policy.ageing
+        due, savings = min(self._deadline(waiter), promotion), waiter.claim.savings
+        waiter.least_saving = least = min(savings.get(b.name, 0) for b, _ in eligible) if len(eligible) > 1 else 0
         for backend, delay in eligible:
             if waiter.arrived + delay > now:
                 due = min(due, waiter.arrived + delay)

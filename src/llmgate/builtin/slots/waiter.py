@@ -70,8 +70,6 @@ class Waiter(Struct, eq=False):
 class WaiterHeap:
     """Waiters by a key. Cancelled entries are dropped when they surface, or when they have piled up."""
 
-    __slots__ = ("_entries", "_sweep_at")
-
     def __init__(self) -> None:
         self._entries: list[tuple[Any, int, int, Waiter]] = []
         self._sweep_at = 64

@@ -71,9 +71,7 @@ async def _serve_page(request: Request) -> Response:
 @functools.cache
 def _page() -> tuple[str, int, dict[str, str]]:
     """One document, so that it works under any prefix. Its policy lets nothing else run or load."""
-    html, style, script = (
-        files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-    )
+    html, style, script = ((files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
     style_hash, script_hash = (b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (style, script))
     policy = (
         f"default-src 'none'; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'; "

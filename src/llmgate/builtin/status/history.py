@@ -12,8 +12,6 @@ _SAMPLES = 500
 
 
 class _Period:
-    __slots__ = ("cached_tokens", "calls", "failed", "first_events", "prompt_tokens", "start")
-
     def __init__(self, start: float) -> None:
         self.start = start
         self.calls = self.failed = self.prompt_tokens = self.cached_tokens = 0

@@ -19,12 +19,13 @@ from llmgate import (
     Stage,
     checked,
     hookimpl,
+    invalid,
 )
 from llmgate.builtin.vote.ballots import Ballot, Poll
 from llmgate.builtin.vote.compare import frozen, meaning
 from llmgate.protocol import OPENAI, completion_events, usage_object
 
-HEADER = "x-llmgate-redundancy"
+HEADER, _FIELD = "x-llmgate-redundancy", "redundancy"
 _REQUEST_CHAT = ModelRoute("/v1/request", "chat", OPENAI, upstream="/v1/chat/completions")
 _REQUEST_TEXT = ModelRoute("/v1/request", "completions", OPENAI, upstream="/v1/completions")
 _REQUEST_SIZE = 3
@@ -58,7 +59,7 @@ class Vote:
     @hookimpl
     def rewrite(self, call: Call) -> Call:
         size = self._redundancy(call)
-        call = call.without("redundancy")
+        call = call.without(_FIELD)
         return call if size == 1 else call.with_claim(copies=call.claim.copies * size).with_notes(ballots=size)
 
     @hookimpl
@@ -69,23 +70,23 @@ class Vote:
         return self._vote(call, call_next, size)
 
     def _redundancy(self, call: Call) -> int:
-        asked = call.get("redundancy")
+        asked = call.get(_FIELD)
         if asked is None and (header := call.headers.get(HEADER)) is not None:
             asked = int(header) if re.fullmatch(r"[0-9]{1,9}", header.strip()) else header
         if call.route.dialect is not OPENAI:
             if asked is not None:
-                raise _invalid(f"A vote is served for chat completions and completions, not for {call.path}.")
+                raise invalid(f"A vote is served for chat completions and completions, not for {call.path}.", _FIELD)
             return 1
         if call.requested_route is _REQUEST_CHAT and call.stream:
-            raise _invalid("/v1/request does not stream. For a stream, send `redundancy` to /v1/chat/completions.")
+            raise invalid("/v1/request does not stream. To stream, send `redundancy` to /v1/chat/completions.", _FIELD)
         if asked is None:
             names = (call.requested_model, *call.gateway.pool.names(call.model)) if self._models else ()
             defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
             asked = next(defaults, _REQUEST_SIZE if call.requested_route is _REQUEST_CHAT else 1)
         if type(asked) is not int or asked < 1:
-            raise _invalid("`redundancy` must be a positive integer.")
+            raise invalid("`redundancy` must be a positive integer.", _FIELD)
         if asked * call.choices > (limit := call.gateway.limits.choices):
-            raise _invalid(f"`n` times `redundancy` is above {limit} (limits.choices).", "limit_exceeded")
+            raise invalid(f"`n` times `redundancy` is above {limit} (limits.choices).", _FIELD, code="limit_exceeded")
         return asked
 
     @asynccontextmanager
@@ -157,10 +158,6 @@ def _comparer(extract: str | None, compare: Any) -> Callable[[dict[str, Any]], H
     if not callable(function):
         raise ConfigError("compare must be a function, or name one as in 'module:function'.")
     return lambda completion: frozen(function(completion))
-
-
-def _invalid(message: str, code: str = "invalid_request") -> GatewayError:
-    return GatewayError(400, message, code=code, param="redundancy")
 
 
 def _split(score: str, headers: dict[str, str]) -> GatewayError:

@@ -93,9 +93,7 @@ def _completion(reply: Reply) -> dict[str, Any]:
     """One server's nonsense must cost only its own ballot."""
     try:
         completion: dict[str, Any] = reply.json()
-        if completion["choices"] and all(
-            isinstance(choice.get("message", {}), dict) for choice in completion["choices"]
-        ):
+        if (choices := completion["choices"]) and all(isinstance(one.get("message", {}), dict) for one in choices):
             return completion
     except (ValueError, LookupError, TypeError, AttributeError):
         pass

@@ -5,10 +5,11 @@ from typing import Any
 
 from llmgate.errors import GatewayError
 from llmgate.protocol.body import Body
-from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect, Json
+from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect
 from llmgate.protocol.dialects.meter import Meter, token_count
 from llmgate.protocol.dialects.operation import Operation
 from llmgate.protocol.events import Event
+from llmgate.protocol.jsontext import Json
 
 _MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=("max_tokens", "n_predict"))
 _PING = Event.sse({"type": "ping"}, "ping").raw
@@ -36,9 +37,8 @@ class MessagesMeter(Meter):
         # Anthropic counts cached input apart from the rest.
         if computed := token_count(usage, "input_tokens"):
             self.cached_tokens = token_count(usage, "cache_read_input_tokens") or 0
-            self.prompt_tokens = (
-                computed + self.cached_tokens + (token_count(usage, "cache_creation_input_tokens") or 0)
-            )
+            written = token_count(usage, "cache_creation_input_tokens") or 0
+            self.prompt_tokens = computed + self.cached_tokens + written
         self.completion_tokens = token_count(usage, "output_tokens")
 
 

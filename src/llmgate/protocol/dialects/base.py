@@ -9,9 +9,9 @@ from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.events import SSE, Event
+from llmgate.protocol.jsontext import Json
 from llmgate.record import Usage
 
-Json = dict[str, Any]
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
 

@@ -7,11 +7,12 @@ from msgspec import UNSET, Struct
 
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
-from llmgate.protocol.dialects.base import Dialect, Json
+from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.dialects.completions import completion_events
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import Operation
 from llmgate.protocol.events import Event
+from llmgate.protocol.jsontext import Json
 from llmgate.record import Usage
 
 # llama.cpp reads its own `n_predict` and `n_cmpl` on these routes too, and prefers them.

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from llmgate.errors import GatewayError
-from llmgate.protocol.dialects.base import Beats, Dialect, Json
+from llmgate.protocol.dialects.base import Beats, Dialect
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.events import NDJSON, Event
+from llmgate.protocol.jsontext import Json
 
 _CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), max_tokens_in="options")
 _GENERATE = replace(_CHAT, preamble=("system",), messages=(), text=("prompt",))

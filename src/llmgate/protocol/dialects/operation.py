@@ -1,6 +1,7 @@
 """Where a request has its prompt, its token cap and its number of choices."""
 
 import re
+from functools import cached_property
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -13,7 +14,7 @@ _SYSTEM_ROLES = (Raw(b'"system"'), Raw(b'"developer"'))
 _MOST_MESSAGES = 4096
 
 
-class Operation(Struct, frozen=True, kw_only=True, eq=False):
+class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """The fields of one kind of request. Each dialect has one for each of its routes."""
 
     preamble: tuple[str, ...] = ()
@@ -29,7 +30,7 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False):
     beats: bool = True
     """Whether a client can be sent beats while it waits. It cannot where it may expect audio or plain text."""
 
-    @property
+    @cached_property
     def has_prompt(self) -> bool:
         """Whether the server may keep its prompt in a cache."""
         return bool(self.messages or self.text)

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 from llmgate.errors import GatewayError
-from llmgate.protocol.dialects.base import Beats, Dialect, Json
+from llmgate.protocol.dialects.base import Beats, Dialect
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import Operation
 from llmgate.protocol.dialects.response_events import response_events
 from llmgate.protocol.events import Event
+from llmgate.protocol.jsontext import Json
 
 RESPONSE = Operation(
     preamble=("tools", "instructions"), messages=("input",), max_tokens=("max_output_tokens", "max_tokens", "n_predict")

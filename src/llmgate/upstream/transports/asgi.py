@@ -1,7 +1,5 @@
 """The transport for a backend that is an ASGI app in this process. Unlike httpx's, it streams."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 from urllib.parse import unquote
@@ -20,7 +18,7 @@ class AsgiTransport:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
-    async def send(self, request: UpstreamRequest) -> _Response:
+    async def send(self, request: UpstreamRequest) -> "_Response":
         response = _Response(self._app, request)
         try:
             start = await response.next_message(request.timeouts.first_byte)

@@ -1,7 +1,5 @@
 """One keep-alive HTTP/1.1 connection, parsed by httptools."""
 
-from __future__ import annotations
-
 import asyncio
 from time import monotonic
 from typing import cast
@@ -20,7 +18,7 @@ _MOST_HEADER_BYTES = 256 * 1024
 class Connection(asyncio.Protocol):
     """Is also the response to its current request. It returns to `idle` when that has ended cleanly."""
 
-    def __init__(self, idle: dict[Connection, None], all_open: set[Connection]) -> None:
+    def __init__(self, idle: "dict[Connection, None]", all_open: "set[Connection]") -> None:
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.received = 0
@@ -94,8 +92,12 @@ class Connection(asyncio.Protocol):
             self.close()
 
     def _write(self, head: bytes, body: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.writelines((head, body))
+        if self._transport.is_closing():
+            return
+        if len(body) < _HIGH_WATER:
+            self._transport.write(head + body)
+        else:
+            self._transport.writelines((head, body))  # It is too large to copy.
 
     def _become_idle(self) -> None:
         if self._reusable and not self._transport.get_write_buffer_size():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import ipaddress
 import socket
 import ssl
@@ -73,11 +74,10 @@ class DirectTransport:
     async def _resolve(self, timeout: float) -> list[str]:
         with contextlib.suppress(ValueError):
             return [str(ipaddress.ip_address(self._address.host))]
+        lookup = asyncio.get_running_loop().getaddrinfo(self._address.host, self._address.port, type=socket.SOCK_STREAM)
         try:
             async with asyncio.timeout(timeout):
-                found = await asyncio.get_running_loop().getaddrinfo(
-                    self._address.host, self._address.port, type=socket.SOCK_STREAM
-                )
+                found = await lookup
         except OSError:
             raise failures.connect_failure(socket.gaierror()) from None
         return list(dict.fromkeys(str(entry[4][0]) for entry in found))
@@ -85,10 +85,7 @@ class DirectTransport:
     async def _open_connection(self, host: str) -> Connection:
         loop = asyncio.get_running_loop()
         name = self._address.host if self._tls else None
-
-        def protocol() -> Connection:
-            return Connection(self._idle, self._open)
-
+        protocol = functools.partial(Connection, self._idle, self._open)
         if self._unix_socket:
             path = str(self._unix_socket)
             return (await loop.create_unix_connection(protocol, path, ssl=self._tls, server_hostname=name))[1]

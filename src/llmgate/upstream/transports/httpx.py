@@ -1,8 +1,7 @@
 """The transport for a proxy, or for an httpx transport of the user's own."""
 
-from __future__ import annotations
-
 import asyncio
+import re
 import ssl
 from pathlib import Path
 from typing import Any
@@ -35,13 +34,12 @@ class HttpxTransport:
         self._own = own
 
         def pool(keep: int | None) -> httpx.AsyncBaseTransport:
+            limits = httpx.Limits(max_connections=None, max_keepalive_connections=keep, keepalive_expiry=IDLE_SECONDS)
             return own or httpx.AsyncHTTPTransport(
                 verify=tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT),
                 uds=str(unix_socket) if unix_socket else None,
                 proxy=proxy and (proxy if "://" in proxy else f"http://{proxy}"),
-                limits=httpx.Limits(
-                    max_connections=None, max_keepalive_connections=keep, keepalive_expiry=IDLE_SECONDS
-                ),
+                limits=limits,
                 socket_options=None if unix_socket else KEEPALIVE,
             )
 
@@ -52,7 +50,7 @@ class HttpxTransport:
         except ImportError:
             raise ConfigError("a SOCKS proxy needs the socksio package.") from None
 
-    async def send(self, request: UpstreamRequest) -> _Response:
+    async def send(self, request: UpstreamRequest) -> "_Response":
         trace = _Trace()
         try:
             return await self._send(self._pooled, request, trace)
@@ -62,15 +60,14 @@ class HttpxTransport:
             try:
                 return await self._send(self._fresh, request, _Trace())
             except BackendError as error:
-                raise (
-                    lost if (lost.failure, error.failure) == (Failure.DIED, Failure.UNREACHABLE) else error
-                ) from None
+                gone = lost.failure is Failure.DIED and error.failure is Failure.UNREACHABLE
+                raise (lost if gone else error) from None
 
     async def aclose(self) -> None:
         await self._pooled.aclose()
         await self._fresh.aclose()
 
-    async def _send(self, pool: httpx.AsyncBaseTransport, request: UpstreamRequest, trace: _Trace) -> _Response:
+    async def _send(self, pool: httpx.AsyncBaseTransport, request: UpstreamRequest, trace: "_Trace") -> "_Response":
         outgoing = httpx.Request(
             request.method,
             self._origin.copy_with(raw_path=request.target),
@@ -147,9 +144,7 @@ def _broken(error: httpx.TransportError, proxied: bool) -> BackendError:
         return failures.silent()
     if proxied:
         return BackendError(Failure.PATH, "the connection through the proxy broke")
-    if isinstance(error, httpx.RemoteProtocolError) and not any(
-        word in str(error) for word in ("closed", "disconnect")
-    ):
+    if isinstance(error, httpx.RemoteProtocolError) and not re.search("closed|disconnect", str(error)):
         return BackendError(Failure.SERVER, "its answer is not valid HTTP")
     return failures.died()
 

@@ -10,9 +10,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from llmgate import Count, GatewayError, read_json
+from llmgate import Count, GatewayError, invalid, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
-from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, invalid, new_id, now
+from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, new_id, now
 from llmgate_batch.batches.permissions import normalized
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from llmgate import Caller, GatewayError
+from llmgate import Caller
 
 FinalStatus = Literal["completed", "failed", "expired", "cancelled"]
 Status = Literal["validating", "in_progress", "finalizing", "cancelling"] | FinalStatus
@@ -19,10 +19,6 @@ ENDPOINTS = tuple(f"/v1/{path}" for path in _PATHS)
 def new_id(prefix: str) -> str:
     """Ids sort by age, so a page can follow one that has since been deleted."""
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
-
-
-def invalid(message: str, param: str | None = None) -> GatewayError:
-    return GatewayError(400, message, code="invalid_request", param=param)
 
 
 def now() -> int:

@@ -9,9 +9,9 @@ from typing import BinaryIO
 import multipart
 from starlette.requests import Request
 
-from llmgate import GatewayError
+from llmgate import GatewayError, invalid
 from llmgate_batch.batches.jsonl import BAD_ENCODING, BadLineError, numbered_lines
-from llmgate_batch.batches.objects import File, Options, Problem, invalid, new_id
+from llmgate_batch.batches.objects import File, Options, Problem, new_id
 from llmgate_batch.batches.store import Store
 from llmgate_batch.storage import store_errors, sync, write_file
 
@@ -111,7 +111,7 @@ class Upload:
                 write_file(path, _as_utf8(path, self._charset))
                 problem = self._check_lines(path)
         if problem:
-            raise GatewayError(400, problem.message, code=problem.code, param="file")
+            raise invalid(problem.message, "file", code=problem.code)
 
     def _check_lines(self, path: Path) -> Problem | None:
         """Returns the problem of the first line that cannot be decoded."""

@@ -1,7 +1,5 @@
 """The deferred backend's transport: a request goes into a job, and its result comes back as any server's answer."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 from collections import Counter
@@ -77,7 +75,7 @@ class _DeferredRequest:
         identity = encode([sender, self.path, uncapped], order="sorted") if sender else None
         self.key = hashlib.sha256(identity).hexdigest()[:48] if identity else None
 
-    def answer(self, body: dict[str, Any]) -> _BufferedResponse:
+    def answer(self, body: dict[str, Any]) -> "_BufferedResponse":
         try:
             if self._stream and (events := self._events(body)):
                 return _BufferedResponse(SSE, b"".join(event.raw for event in events))

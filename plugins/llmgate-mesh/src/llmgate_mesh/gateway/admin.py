@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
-from llmgate import Endpoint, GatewayError, read_json
+from llmgate import Endpoint, GatewayError, invalid, read_json
 from llmgate_mesh.gateway.audit import MAX_SAMPLE_BYTES, Sample, replay
 from llmgate_mesh.gateway.bans import Bans, Kind, memo_key
 
@@ -23,7 +23,7 @@ def admin_endpoints(bans: Bans, status: Callable[[], dict[str, Any]]) -> list[En
     async def change(kind: Kind, request: Request) -> JSONResponse:
         name, adding = request.path_params["name"], request.method == "POST"
         if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
-            raise GatewayError(400, "End the path with a name that GET /admin/mesh shows.", code="invalid_request")
+            raise invalid("End the path with a name that GET /admin/mesh shows.")
         key = memo_key(kind, name)
         if not adding and bans.is_configured(key):
             raise GatewayError(409, "This ban is in the configuration. Remove it there.", code="ban_in_config")
@@ -45,5 +45,5 @@ async def _audit(request: Request) -> JSONResponse:
     try:
         sample = msgspec.convert(await read_json(request, MAX_SAMPLE_BYTES), Sample)
     except msgspec.ValidationError as error:
-        raise GatewayError(400, f"This is not a line of an audit file: {error}.", code="invalid_request") from None
+        raise invalid(f"This is not a line of an audit file: {error}.") from None
     return JSONResponse(msgspec.to_builtins(await replay(request.app, sample)))

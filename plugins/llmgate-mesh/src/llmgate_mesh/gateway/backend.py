@@ -1,8 +1,7 @@
 """A route, as the pool sees it."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
+from typing import Self
 
 import msgspec
 
@@ -17,7 +16,7 @@ class RouteBackend(Backend):
     route: Route
 
     @classmethod
-    def of(cls, route: Route, networks: Networks, key: str | None, slots: int, tags: Mapping[str, str]) -> RouteBackend:
+    def of(cls, route: Route, networks: Networks, key: str | None, slots: int, tags: Mapping[str, str]) -> Self:
         head, *rest = route.nodes
         hops = [Shard(node.endpoint, node.shard_start, node.shard_end) for node in rest]
         backend = cls(

@@ -27,12 +27,7 @@ class Listing:
 
 class Discovery:
     def __init__(
-        self,
-        models: Iterable[str],
-        fixed: Sequence[Route],
-        tracker: TrackerClient | None,
-        client: Client,
-        bans: Bans,
+        self, models: Iterable[str], fixed: Sequence[Route], tracker: TrackerClient | None, client: Client, bans: Bans
     ) -> None:
         self.listings = {model: Listing() for model in models}
         self._fixed = fixed

@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from llmgate import GatewayError, fan_out
+from llmgate import GatewayError, fan_out, invalid
 from llmgate_mesh.client import MIB, Client
 from llmgate_mesh.node.completion import Completion
 from llmgate_mesh.node.membership import Membership
@@ -22,7 +22,7 @@ from llmgate_mesh.node.pipeline import Pipeline
 from llmgate_mesh.node.request import ChatRequest
 from llmgate_mesh.node.runner import Runner
 from llmgate_mesh.node.settings import Settings
-from llmgate_mesh.server import application, invalid, json_response, read_as, read_body, require_key
+from llmgate_mesh.server import application, json_response, read_as, read_body, require_key
 from llmgate_mesh.topology import MAX_ROUTE_NODES, Shard, check_order, span
 from llmgate_mesh.wire import Envelope, WireError
 
@@ -105,9 +105,8 @@ class NodeServer:
         if width != self._model.width:
             raise invalid(f"This model's hidden size is {self._model.width}, not {width}.")
         if tokens > self.runner.context:
-            raise GatewayError(
-                413, f"A tensor has at most {self.runner.context} tokens (--context).", code="limit_exceeded"
-            )
+            message = f"A tensor has at most {self.runner.context} tokens (--context)."
+            raise GatewayError(413, message, code="limit_exceeded")
 
     def _hops(self, request: Request) -> list[Shard]:
         """The later nodes. An unusable route is a 404, so that the gateway notes it and tries another."""

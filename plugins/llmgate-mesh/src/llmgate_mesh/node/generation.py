@@ -3,13 +3,12 @@
 from collections.abc import AsyncGenerator
 from functools import partial
 
-from llmgate import Usage
+from llmgate import Usage, invalid
 from llmgate_mesh.node.pipeline import Pipeline
 from llmgate_mesh.node.request import ChatRequest
 from llmgate_mesh.node.runner import Runner
 from llmgate_mesh.node.sampling import Sampler
 from llmgate_mesh.node.text import Detokenizer, StopFinder
-from llmgate_mesh.server import invalid
 from llmgate_mesh.wire import Tensor
 
 # A prompt with more than this for each token of the context is refused without the work of tokenizing it.
@@ -61,4 +60,4 @@ class Generation:
                 raise invalid("The model's chat template makes no prompt of these messages.")
             if len(tokens) < context:
                 return tokens
-        raise invalid(f"The prompt leaves no room in the context of {context} tokens.", "context_length_exceeded")
+        raise invalid(f"The prompt leaves no room in the context of {context} tokens.", code="context_length_exceeded")

@@ -90,8 +90,7 @@ class Pipeline:
             answer = await self._client.request("POST", url, envelope.pack(tensor), headers, limit=envelope.body_limit)
             return envelope.read_answer(answer.headers, answer.body)
         except PeerError as error:
-            raise GatewayError(
-                503 if error.status == 503 else 502, f"{who} failed: {error}.", code="route_failed"
-            ) from None
+            status = 503 if error.status == 503 else 502
+            raise GatewayError(status, f"{who} failed: {error}.", code="route_failed") from None
         except WireError as error:
             raise GatewayError(502, f"{who} gave a wrong answer: {error}.", code="route_failed") from None

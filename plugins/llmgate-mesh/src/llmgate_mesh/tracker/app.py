@@ -11,8 +11,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from llmgate import GatewayError
-from llmgate_mesh.server import application, has_bearer_token, invalid, json_response, read_as, require_key
+from llmgate import GatewayError, invalid
+from llmgate_mesh.server import application, has_bearer_token, json_response, read_as, require_key
 from llmgate_mesh.topology import MAX_ROUTES, Node, Shard, coverage, span
 from llmgate_mesh.tracker.config import NodeConfig, TrackerConfig
 from llmgate_mesh.tracker.planner import plan

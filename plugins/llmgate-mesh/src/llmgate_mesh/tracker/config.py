@@ -1,9 +1,7 @@
 """The tracker's own file: the mesh's key, its models, and who may join."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta, Struct
@@ -54,7 +52,7 @@ class TrackerConfig(Struct, forbid_unknown_fields=True):
         return f"<TrackerConfig of {len(self.nodes)} nodes>"
 
     @classmethod
-    def read(cls, path: Path) -> TrackerConfig:
+    def read(cls, path: Path) -> Self:
         try:
             return msgspec.convert(read_toml(path), cls, strict=False)
         except (ConfigError, ValueError) as error:
