@@ -4,6 +4,7 @@ import asyncio
 import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from llmgate.backends.breaker import CircuitBreaker
 from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED, all_wordings
 from llmgate.backends.kinds.base import ServerKind
 from llmgate.backends.owners import Owners
+from llmgate.concurrency import BackgroundTasks
 from llmgate.config.settings import Timeouts
 from llmgate.errors import ConfigError, suggest
 from llmgate.reply import Reply
@@ -43,7 +45,7 @@ class Pool:
         self._left: list[Backend] = []
         self._serving: dict[tuple[str, str, str], list[Backend]] = {}
         self._watchers: dict[Callable[[Backend], None], None] = {}
-        self._closing: set[asyncio.Task[None]] = set()
+        self._closing = BackgroundTasks()
         self.configure(Timeouts(), BUILT_IN)
 
     def __iter__(self) -> Iterator[Backend]:
@@ -209,7 +211,7 @@ class Pool:
         for upstream in list(self._upstreams.values()):
             upstream.breaker.close()
             await upstream.client.transport.aclose()
-        await asyncio.gather(*self._closing)
+        await self._closing.finish(None)
 
     def _new_upstream(self, backend: Backend) -> Upstream:
         set_state, note = functools.partial(self.set_state, backend), functools.partial(self.note, backend)
@@ -226,12 +228,9 @@ class Pool:
     def _retire(self, client: UpstreamClient) -> None:
         client.retired = True
         if not client.users:
-            try:
-                task = asyncio.get_running_loop().create_task(client.transport.aclose())
-            except RuntimeError:
-                return  # With no loop there are no connections.
-            self._closing.add(task)
-            task.add_done_callback(self._closing.discard)
+            with suppress(RuntimeError):  # With no loop there are no connections.
+                asyncio.get_running_loop()
+                self._closing.spawn(client.transport.aclose(), "A backend's connections could not be closed.")
 
     def _changed(self, backend: Backend) -> None:
         self._serving.clear()

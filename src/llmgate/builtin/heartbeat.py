@@ -4,8 +4,9 @@ import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from llmgate import Call, CallNext, Reply, Replying, Seconds, Stage, checked, hookimpl
 from llmgate.protocol import Beats, Event
@@ -14,7 +15,7 @@ _PAD = Beats(b" ")
 _ALIAS_SECONDS = 30 * 86400
 
 
-class Options(Struct, frozen=True, kw_only=True):
+class Options(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """What one model pattern sets differently."""
 
     interval: Seconds | None = None
@@ -43,16 +44,9 @@ class Heartbeat:
         pad_json: bool = False,
         models: Mapping[str, Options] | None = None,
     ) -> None:
-        self._usual = _Settings(interval, text, immediate, pad_json)
-        self._by_pattern = {
-            pattern: _Settings(
-                own.interval or interval,
-                text if own.text is None else own.text,
-                immediate if own.immediate is None else own.immediate,
-                pad_json if own.pad_json is None else own.pad_json,
-            )
-            for pattern, own in (models or {}).items()
-        }
+        usual = partial(_Settings, interval=interval, text=text, immediate=immediate, pad_json=pad_json)
+        self._usual = usual()
+        self._by_pattern = {pattern: usual(**to_builtins(own)) for pattern, own in (models or {}).items()}
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:

@@ -9,7 +9,7 @@ from starlette.types import Receive
 
 from llmgate.errors import GatewayError
 
-# A task for every call would cost a third of a short call's CPU, so only older calls get a listener.
+# Only calls older than this get a listener, which is a task: short calls are spared its cost.
 YOUNG_SECONDS = 0.05
 
 

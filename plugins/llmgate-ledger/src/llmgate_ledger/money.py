@@ -7,7 +7,7 @@ from decimal import Context, Decimal
 from fractions import Fraction
 from typing import TypeAlias
 
-from llmgate_ledger.errors import bad_field
+from llmgate import invalid
 
 Amount: TypeAlias = int | float | Decimal
 """As the configuration gives it."""
@@ -28,14 +28,14 @@ def parse(value: object, field: str, *, largest: int = LARGEST, may_be_zero: boo
     # A float's `str` is the shortest decimal that gives it back, which is what was written: 0.1, not 0.1000000000055.
     text = str(value).strip() if isinstance(value, int | float | Decimal | str) else ""
     if not _NUMBER.fullmatch(text):
-        raise bad_field(field, "must be a number, such as 12.50.")
+        raise invalid(f"`{field}` must be a number, such as 12.50.", field)
     number = Decimal(text)
     if number < 0 or (number == 0 and not may_be_zero):
-        raise bad_field(field, f"must be {'0 or more' if may_be_zero else 'above 0'}.")
+        raise invalid(f"`{field}` must be {'0 or more' if may_be_zero else 'above 0'}.", field)
     if number > Decimal(show(largest)):
-        raise bad_field(field, f"must be at most {show(largest)}.")
+        raise invalid(f"`{field}` must be at most {show(largest)}.", field)
     if (rounded := number.quantize(_STEP, context=_CONTEXT)) != number:
-        raise bad_field(field, f"must have at most {PLACES} decimal places.")
+        raise invalid(f"`{field}` must have at most {PLACES} decimal places.", field)
     return int(rounded.scaleb(PLACES, _CONTEXT))
 
 

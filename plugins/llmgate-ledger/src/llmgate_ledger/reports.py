@@ -8,9 +8,9 @@ from typing import Any, Self
 from msgspec import Struct
 from sqlalchemy import BigInteger, ColumnElement, Connection, Executable, cast, func, literal_column, select, union_all
 
+from llmgate import invalid
 from llmgate_ledger import money
 from llmgate_ledger.entries import storable
-from llmgate_ledger.errors import bad_field
 from llmgate_ledger.formats import Table
 from llmgate_ledger.tables import accounts, entries, months, reservations, shares
 
@@ -42,10 +42,10 @@ class ReportQuery(Struct, frozen=True):
     def parse(cls, given: Mapping[str, str | None]) -> Self:
         by = list(dict.fromkeys(name.strip() for name in (given.get("by") or DEFAULT_GROUPS).split(",")))
         if not GROUPS.keys() >= set(by):
-            raise bad_field("by", f"must be some of {', '.join(GROUPS)}, with commas between.")
+            raise invalid(f"`by` must be some of {', '.join(GROUPS)}, with commas between.", "by")
         since, until = _day(given, "since"), _day(given, "until")
         if since and until and since > until:
-            raise bad_field("until", "must not be before `since`.")
+            raise invalid("`until` must not be before `since`.", "until")
         filters = {name: storable(value) for name in FILTERS if (value := given.get(name)) is not None}
         return cls(by, filters, since, until)
 
@@ -107,4 +107,4 @@ def _day(given: Mapping[str, str | None], field: str) -> str | None:
     try:
         return date.fromisoformat(text if re.fullmatch(r"\d{4}-\d\d-\d\d", text) else "").isoformat()
     except ValueError:
-        raise bad_field(field, "must be a day, such as 2026-01-31.") from None
+        raise invalid(f"`{field}` must be a day, such as 2026-01-31.", field) from None

@@ -15,7 +15,6 @@ from starlette.types import Receive, Scope, Send
 from llmgate import Endpoint, GatewayError, Usage, invalid, read_json
 from llmgate_ledger import accounts, money, reports, top_ups
 from llmgate_ledger.entries import month_of, storable
-from llmgate_ledger.errors import bad_field
 from llmgate_ledger.formats import FORMATS
 from llmgate_ledger.pricing import Pricing
 from llmgate_ledger.reservation import MOST_TOKENS
@@ -64,7 +63,7 @@ class Routes:
 
     async def _estimate(self, request: Request) -> Response:
         if not (model := request.query_params.get("model")):
-            raise bad_field("model", "must name a model.")
+            raise invalid("`model` must name a model.", "model")
         tokens = _count(request, "tokens")
         input_tokens = _count(request, "input_tokens") if "input_tokens" in request.query_params else 0
         if not request.user.may_use(model):
@@ -81,7 +80,7 @@ class Routes:
         fields, currency = await _read_top_up(request), self._pricing.currency
         amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
         if fields.get("currency") not in (None, currency, currency.lower()):
-            raise bad_field("currency", f"must be {currency}.")
+            raise invalid(f"`currency` must be {currency}.", "currency")
         caller = storable(request.user.name)
         top_up = await self._service().write(lambda connection: top_ups.request(connection, caller, amount))
         return JSONResponse(self._with_instructions(top_up), 201, _PRIVATE)
@@ -107,7 +106,7 @@ class Routes:
         if unknown := next((name for name in given if name not in _USAGE_PARAMETERS), None):
             raise invalid(f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}.", unknown[:40])
         if (form := FORMATS.get(given.get("format", "json"))) is None:
-            raise bad_field("format", f"must be one of {', '.join(FORMATS)}.")
+            raise invalid(f"`format` must be one of {', '.join(FORMATS)}.", "format")
         report = reports.ReportQuery.parse(given | {"caller": _target_caller(request)})
         if not request.user.admin and {"owner", "member"} & {*report.by, *report.filters}:
             raise GatewayError(403, "Only an admin may see owners and members.", code="admin_only")
@@ -165,5 +164,5 @@ def _target_caller(request: Request) -> str | None:
 def _count(request: Request, field: str) -> int:
     text = request.query_params.get(field, "")
     if not re.fullmatch(r"[0-9]{1,10}", text) or not 0 < int(text) <= MOST_TOKENS:
-        raise bad_field(field, f"must be a whole number from 1 to {MOST_TOKENS}.")
+        raise invalid(f"`{field}` must be a whole number from 1 to {MOST_TOKENS}.", field)
     return int(text)

@@ -25,7 +25,7 @@ def admin_endpoints(bans: Bans, status: Callable[[], dict[str, Any]]) -> list[En
         if not 0 < len(name) <= _MAX_NAME_LENGTH or not name.isprintable():
             raise invalid("End the path with a name that GET /admin/mesh shows.")
         key = memo_key(kind, name)
-        if not adding and bans.is_configured(key):
+        if not adding and key in bans.configured:
             raise GatewayError(409, "This ban is in the configuration. Remove it there.", code="ban_in_config")
         await request.app.stores.memos.put(key, b"1" if adding else None)
         return JSONResponse(status())

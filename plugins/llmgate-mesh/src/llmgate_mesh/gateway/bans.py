@@ -29,7 +29,7 @@ def node_key(name: str) -> str:
 
 class Bans:
     def __init__(self, nodes: Iterable[str], wallets: Iterable[str]) -> None:
-        self._configured = {memo_key("nodes", name) for name in nodes} | {memo_key("wallets", name) for name in wallets}
+        self.configured = {memo_key("nodes", name) for name in nodes} | {memo_key("wallets", name) for name in wallets}
         self._memos: set[str] = set()
 
     def update(self, key: str, value: bytes | None) -> None:
@@ -38,21 +38,18 @@ class Bans:
         else:
             self._memos.add(key)
 
-    def is_configured(self, key: str) -> bool:
-        return key in self._configured
-
     def banned(self, node: Node) -> bool:
         keys = [f"{PREFIX}nodes/{node.name}", f"{PREFIX}nodes/{node.endpoint.partition('://')[2]}"]
         if node.wallet_address:
             keys.append(memo_key("wallets", node.wallet_address))
-        return any(key in self._configured or key in self._memos for key in keys)
+        return any(key in self.configured or key in self._memos for key in keys)
 
     def quarantined(self, backend: str) -> bool:
         return memo_key("quarantine", backend) in self._memos
 
     def listed(self, kind: Kind) -> list[str]:
         start = f"{PREFIX}{kind}/"
-        return sorted(key.removeprefix(start) for key in self._configured | self._memos if key.startswith(start))
+        return sorted(key.removeprefix(start) for key in self.configured | self._memos if key.startswith(start))
 
 
 class VoteLosses:
