@@ -9,7 +9,7 @@ from starlette.types import Receive
 
 from llmgate.errors import GatewayError
 
-# Only calls older than this get a listener, which is a task: short calls are spared its cost.
+# Only calls older than this get a listener task. One for every call costs 14% more CPU (see docs/benchmarks.md).
 YOUNG_SECONDS = 0.05
 
 
