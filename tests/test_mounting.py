@@ -187,12 +187,11 @@ async def test_a_hosts_own_login_is_the_authenticator():
     assert "s3cret" not in repr(model.requests)
 
 
-def test_a_gateway_with_no_lifespan_survives_a_new_loop_for_each_request(caplog):
+def test_a_gateway_with_no_lifespan_survives_a_new_loop_for_each_request():
     from starlette.testclient import TestClient
 
     client = TestClient(in_fastapi(Gateway([Backend(app=SimulatedServer())])))
     assert [client.post("/llm/v1/chat/completions", json=chat_body()).status_code for _ in range(3)] == [200] * 3
-    assert caplog.text.count("No plugin authenticates") == 1
 
 
 async def test_a_plugin_that_cannot_start_is_named_and_tried_again(caplog):

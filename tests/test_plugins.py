@@ -319,7 +319,7 @@ async def test_usage_that_a_backend_does_not_give_is_estimated_even_after_a_hang
             await read_until(reply.aiter_lines(), '" 9"')
         await until(lambda: len(test.records) == 2)
         await test.idle()
-    assert [(r.outcome, r.usage.estimated) for r in test.records] == [("ok", True), ("cancelled", True)]
+    assert [(r.outcome, r.usage.estimated) for r in test.records] == [("ok", False), ("cancelled", True)]
     assert test.records[1].usage.completion_tokens == 10
 
 

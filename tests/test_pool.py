@@ -148,7 +148,7 @@ async def test_a_plugins_kind_is_detected_and_decides_slots_routes_fields_and_wo
         assert [(member.kind, member.slots) for member in test.gateway.pool] == [("tiny", 3)]
         assert (await test.client.post("/v1/embeddings", json={"model": "sim", "input": "x"})).status_code == 404
         assert len((await test.chat(n=2)).json()["choices"]) == 2
-        assert [request.json["n"] for request in server.requests] == [1, 1]
+        assert [request.json.get("n") for request in server.requests] == [None, None]
         server.script(Refusal(400, "That is too many words."))
         await test.chat()
         assert test.records[-1].code == "context_length_exceeded"

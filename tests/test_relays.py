@@ -138,7 +138,7 @@ async def test_a_slow_client_holds_the_backend_back(transport):
                 await wire.writer.drain()
         await wire.send(chunked(delta("", "stop")), chunked(b""))
 
-    async with raw_rig(handle, transport) as test, test.stream() as reply:
+    async with raw_rig(handle, transport, limits={"unread_bytes": 1 << 20}) as test, test.stream() as reply:
         await asyncio.wait_for(blocked.wait(), 20)
         assert written < 500  # The rest of the 64 MB is in nobody's memory.
         assert len(text_of(await reply.aread())) == 1000 * 65536

@@ -2,7 +2,8 @@ import asyncio
 
 import uvicorn
 
-from llmgate.cli.writes import batching_protocol
+from llmgate import Gateway
+from llmgate.cli.connection import protocol_for
 from llmgate.testing import loopback_client, until
 
 
@@ -18,7 +19,7 @@ async def test_each_client_gets_its_own_bytes_in_order_whatever_their_type_and_s
         for piece in body:
             await send({"type": "http.response.body", "body": piece, "more_body": piece is not body[-1]})
 
-    server = uvicorn.Server(uvicorn.Config(app, port=0, http=batching_protocol(), lifespan="off", log_config=None))
+    server = uvicorn.Server(uvicorn.Config(app, port=0, http=protocol_for(Gateway()), lifespan="off", log_config=None))
     serving = asyncio.create_task(server.serve())
     await until(lambda: server.started)
     async with loopback_client(f"http://127.0.0.1:{server.servers[0].sockets[0].getsockname()[1]}") as client:

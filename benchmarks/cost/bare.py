@@ -7,9 +7,9 @@ import sys
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from llmgate import UpstreamRequest
+from llmgate import Gateway, UpstreamRequest
+from llmgate.cli.connection import protocol_for
 from llmgate.cli.tuning import tune_process
-from llmgate.cli.writes import batching_protocol
 from llmgate.config.settings import Limits, Timeouts
 from llmgate.server.request import read_body
 from llmgate.upstream.address import Address
@@ -18,11 +18,13 @@ from llmgate.upstream.transports.direct import DirectTransport
 
 class Relay:
     def __init__(self, urls: list[str]) -> None:
-        self._transports = itertools.cycle([DirectTransport(Address.parse(url), None, None) for url in urls])
+        self._transports = itertools.cycle(
+            [DirectTransport(Address.parse(url), None, None, lambda: None) for url in urls]
+        )
         self._timeouts, self._limits = Timeouts(), Limits()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = await read_body(receive, {}, self._limits.body_bytes)
+        body = await read_body(receive, {}, self._limits.body_bytes, lambda size: None)
         headers = {b"content-type": b"application/json"}
         request = UpstreamRequest("POST", scope["raw_path"], headers, body, self._timeouts)
         response = await next(self._transports).send(request)
@@ -41,7 +43,7 @@ if __name__ == "__main__":
     uvicorn.run(
         Relay(sys.argv[2:]),
         port=int(sys.argv[1]),
-        http=batching_protocol(),
+        http=protocol_for(Gateway()),
         lifespan="off",
         log_level="error",
         access_log=False,

@@ -62,6 +62,9 @@ class Client:
     def queued(self) -> None:
         """Says that the call is about to wait, so a hang-up should be noticed from now on."""
 
+    def hold(self, size: int) -> None:
+        """Counts more bytes against the caller's share of memory, until the call ends. Raises `GatewayError`."""
+
     def accepted(self) -> None:
         """For the core to say that the call has a slot, or a place in the queue."""
 
@@ -96,6 +99,8 @@ class Call(Struct, frozen=True, eq=False):
     lease: Lease | None = None
     """Set from `attempt` inwards."""
     metered: bool = False
+    added_cap: str | None = None
+    """The field in which the gateway set a token cap, if the client had not used that field."""
 
     @property
     def id(self) -> str:
@@ -135,7 +140,7 @@ class Call(Struct, frozen=True, eq=False):
     @property
     def max_tokens_fields(self) -> tuple[str, ...]:
         """The top-level fields from which a server may read that limit, on this route."""
-        return () if self.route.operation.max_tokens_in else self.route.operation.max_tokens
+        return () if self.route.operation.nested_in else self.route.operation.max_tokens
 
     def prompt_parts(self) -> tuple[list[Any], int]:
         """The bytes of each part of its prompt, and how many of the first are only tools and system prompt."""
@@ -143,7 +148,8 @@ class Call(Struct, frozen=True, eq=False):
 
     def estimate(self, max_tokens: int) -> Usage:
         """The work of all its ballots and choices, if each takes all it may. `max_tokens` applies if it sets no cap."""
-        answers = self.choices * self.prompts if self.generates else 0
+        made = best_of if type(best_of := self.body.get("best_of")) is int else 1
+        answers = max(self.choices, made) * self.prompts if self.generates else 0
         prompt = self.body.tokens() * self.choices if self.route.gated else 0
         copies = self.claim.copies
         return Usage(prompt * copies, answers * (self.max_tokens or max_tokens) * copies, estimated=True)
@@ -175,10 +181,11 @@ class Call(Struct, frozen=True, eq=False):
         """Caps each choice's length, in every field that the server might read. Best used in `attempt`."""
         one_field = self.lease is None or self.lease.backend.server_kind.refuses_two_caps
         changes = self.route.operation.capped(self.body, most, one_field=one_field)
-        return self.with_fields(**changes) if changes else self
+        added = next((name for name in self.max_tokens_fields[:1] if name in changes and self.get(name) is None), None)
+        return replace(self.with_fields(**changes), added_cap=added or self.added_cap) if changes else self
 
     def with_metering(self) -> Call:
-        """Asks backends for a stream's usage, for the record. The client sees it only if it asked too."""
+        """Says that its usage will be charged, so an exact count is worth asking the backend in another way."""
         return replace(self, metered=True)
 
     def with_route(self, route: ModelRoute) -> Call:
@@ -203,8 +210,7 @@ class Call(Struct, frozen=True, eq=False):
 
     def _recounted(self, changed: Mapping[str, Any]) -> Call:
         """A call that has yet to get its slots claims one for each answer that it now asks for."""
-        counted = (*self.route.operation.choices, "prompt")
-        if self.lease is not None or not self.claim.slots or changed.keys().isdisjoint(counted):
+        if self.lease is not None or not self.claim.slots or changed.keys().isdisjoint(self.route.operation.counted):
             return self
         return self.with_claim(slots=self.choices * self.prompts)
 

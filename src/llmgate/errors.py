@@ -63,6 +63,8 @@ class GatewayError(Exception):
         self.headers = dict(headers or {})
         self.summary: str | None = None
         """What records and logs say instead, where the message may quote a prompt."""
+        self.by_caller = status < 500
+        """Whether the request itself is the cause, so that the work done for it is the caller's to pay for."""
 
 
 class NoBackendError(GatewayError):
@@ -77,6 +79,11 @@ class NoBackendError(GatewayError):
         retry_after: float = 1,
     ) -> None:
         super().__init__(503, message, code=code, retry=retry, retry_after=retry_after)
+
+    def lasting(self, status: int) -> NoBackendError:
+        """For a refusal that no wait would end, so that no client retries it."""
+        self.status, self.retry, self.retry_after = status, self.retry & ~Retry.WAIT, None
+        return self
 
 
 class UnknownModelError(GatewayError):
@@ -95,6 +102,7 @@ class Failure(StrEnum):
     DIED = "died"
     PATH = "path"
     BUSY = "busy"
+    NO_ROUTE = "no_route"
     MISCONFIGURED = "misconfigured"
     SERVER = "server"
     TIMEOUT = "timeout"
@@ -108,6 +116,7 @@ _DEFAULTS = {
     Failure.DIED: (502, _ELSEWHERE | Retry.LATER),
     Failure.PATH: (502, _ELSEWHERE | Retry.SAME_BACKEND | Retry.LATER),
     Failure.BUSY: (503, _ELSEWHERE | Retry.SAME_BACKEND | Retry.LATER),
+    Failure.NO_ROUTE: (404, _ELSEWHERE),
     Failure.MISCONFIGURED: (502, _ELSEWHERE),
     Failure.SERVER: (502, _ELSEWHERE | Retry.SAME_BACKEND),
     Failure.TIMEOUT: (504, _ELSEWHERE),
@@ -135,6 +144,7 @@ class BackendError(GatewayError):
         code, retry = code or f"backend_{failure}", usual_retry if retry is None else retry
         super().__init__(status or usual_status, message, code=code, retry=retry, retry_after=retry_after)
         self.failure = failure
+        self.by_caller &= failure in (Failure.REJECTED, Failure.OVERFLOW)
         self.body = body
         self.backend = backend
 

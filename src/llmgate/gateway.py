@@ -28,6 +28,7 @@ from llmgate.protocol import jsontext
 from llmgate.reply import Reply
 from llmgate.request import Requester, new_call, new_id
 from llmgate.routes import ModelRoute
+from llmgate.server.app import refuse_websocket
 from llmgate.server.router import normalise
 from llmgate.stores.memory import local_stores
 
@@ -114,7 +115,7 @@ class Gateway:
         elif scope["type"] == "lifespan":
             await self._runner.serve_lifespan(receive, send)
         else:
-            await send({"type": "websocket.close"})
+            await refuse_websocket(scope, send)
 
     def serves(self, scope: Scope, path: str) -> bool:
         """Whether a path below the mount is one of the gateway's."""

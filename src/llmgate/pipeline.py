@@ -18,7 +18,7 @@ from llmgate.errors import BackendError, GatewayError, PluginError, Retry, Unkno
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.chain import Chain, awaited
 from llmgate.reply import Reply
-from llmgate.request import Requester, with_body
+from llmgate.request import Requester, refuse_unserved_vote, with_body
 
 logger = logging.getLogger("llmgate")
 
@@ -32,7 +32,7 @@ async def run(chain: Chain, call: Call, client: Requester, background: Backgroun
     began, record = monotonic(), call.record
     try:
         call = await authenticate(chain, call)
-        call = await with_body(call, await client.read_body(call.gateway.limits.body_bytes))
+        call = await with_body(call, await client.read_body(call.caller.name, call.gateway.limits.body_bytes), client)
         with client.cancel_on_hang_up(call.stream):
             call = await rewrite(chain, call)
             async with chain.handle(call) as reply:  # The plugins' `handle` hooks, around `dispatch`.
@@ -55,6 +55,8 @@ async def run(chain: Chain, call: Call, client: Requester, background: Backgroun
 @asynccontextmanager
 async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
     """The inside of `handle`, which runs once for each try, ballot or part: route → admit → attempt."""
+    if call.claim.copies == 1 and call.claim.group is None:
+        refuse_unserved_vote(call)
     call = replace(call, claim=call.claim.copy())
     backends = Candidates(call, chain.route)
     await backends.refresh()  # The `route` hooks.
@@ -63,6 +65,7 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
     if not hasattr(admission, "__aenter__"):
         raise PluginError(chain.admit.plugin, "admit must be an @asynccontextmanager that yields a Lease")
     waiting.add(call)
+    began = monotonic()
     try:
         async with admission as lease:
             waiting.discard(call)
@@ -79,7 +82,9 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
             finally:
                 lease.backend.in_flight -= lease.slots
     finally:
-        waiting.discard(call)
+        if call in waiting:
+            waiting.discard(call)
+            call.record.waited_in_vain = max(call.record.waited_in_vain, monotonic() - began)
 
 
 async def authenticate(chain: Chain, call: Call) -> Call:
@@ -146,4 +151,5 @@ async def record_failure(chain: Chain, call: Call, error: BaseException) -> Gate
     record.status, record.outcome = error.status, "failed"
     record.code, record.error = error.code, error.summary or error.message
     record.postponed = call.claim.task is not None and bool(error.retry & Retry.WAIT)
+    record.by_caller = error.by_caller and not record.postponed
     return error

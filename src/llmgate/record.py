@@ -72,6 +72,10 @@ class Record(Struct):
     error: str | None = None
     postponed: bool = False
     """It is a task that was told to wait, and so will be sent again."""
+    by_caller: bool = False
+    """It failed for what the caller asked, and not by a fault of a server or the gateway."""
+    waited_in_vain: float = 0.0
+    """The longest wait in the queue that ended with no slot."""
     first_event: float | None = None
     """From arrival to the first event of the answer."""
     duration: float = 0.0
@@ -81,9 +85,9 @@ class Record(Struct):
 
     @property
     def waited(self) -> float:
-        if len(self.attempts) == 1:
+        if len(self.attempts) == 1 and not self.waited_in_vain:
             return self.attempts[0].waited
-        return max([attempt.waited for attempt in self.attempts], default=0.0)
+        return max([self.waited_in_vain, *(attempt.waited for attempt in self.attempts)])
 
     @property
     def usage(self) -> Usage:

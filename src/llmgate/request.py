@@ -7,7 +7,7 @@ import os
 import random
 import time
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
 
@@ -18,6 +18,7 @@ from llmgate.config.settings import MIB
 from llmgate.errors import GatewayError, invalid
 from llmgate.headers import Headers
 from llmgate.protocol.body import Body, JsonBody
+from llmgate.protocol.dialects.operation import Operation
 from llmgate.protocol.form import FormBody, content_type_parameter
 from llmgate.record import Record
 from llmgate.reply import Reply
@@ -42,10 +43,13 @@ class Requester(Client):
         self.raised: Exception | None = None
         """What its own code raised while it held the reply."""
 
-    async def read_body(self, limit: int) -> bytes:
+    async def read_body(self, caller: str, limit: int) -> bytes:
         if len(self._body) > limit:
             raise too_large(limit)
         return self._body
+
+    def turn_to_parse(self) -> AbstractAsyncContextManager[None]:
+        return nullcontext()
 
     def cancel_on_hang_up(self, streaming: bool) -> AbstractContextManager[None]:
         return nullcontext()
@@ -70,10 +74,17 @@ def new_call(
     return Call(gateway, record, route, route, route.path, method, query, headers, scope, client)
 
 
-async def with_body(call: Call, raw: bytes) -> Call:
+async def with_body(call: Call, raw: bytes, client: Requester) -> Call:
     """The call with its body, model and choices, once the caller is known to be allowed them."""
-    large = len(raw) > _PARSE_IN_THREAD_ABOVE
-    return _checked(call, await asyncio.to_thread(_parse, call, raw) if large else _parse(call, raw))
+    if len(raw) <= _PARSE_IN_THREAD_ABOVE:
+        return _checked(call, _parse(call, raw))
+
+    def parse() -> Call:
+        (body := _parse(call, raw)).tokens()  # The body remembers its estimate, which takes as long again.
+        return _checked(call, body)
+
+    async with client.turn_to_parse():
+        return await asyncio.to_thread(parse)
 
 
 def parse_json(call: Call, raw: bytes) -> JsonBody:
@@ -84,6 +95,15 @@ def parse_json(call: Call, raw: bytes) -> JsonBody:
 
 def too_large(limit: int, when: str = "") -> GatewayError:
     return GatewayError(413, f"The body is larger than {limit} bytes{when} (limits.body_bytes).", code="limit_exceeded")
+
+
+def refuse_unserved_vote(call: Call) -> None:
+    """Servers ignore the field, so one unchecked answer would pass for the result of a vote."""
+    header = call.headers.raw.get(b"x-llmgate-redundancy")
+    if (header is None and "redundancy" not in call.body) or "ballots" in call.notes or not call.route.gated:
+        return
+    if call.get("redundancy") not in (None, 1, "1") or (header or b"1").strip() != b"1":
+        raise invalid("This gateway holds no votes. Its operator can list the `vote` plugin.", "redundancy")
 
 
 def _parse(call: Call, raw: bytes) -> Body:
@@ -121,28 +141,27 @@ def _checked(call: Call, body: Body) -> Call:
     call = replace(call, body=body, model=model, requested_model=model, stream=stream)
     if not route.gated:
         call.claim.slots = 0
-    elif route.operation.choices and body.views((*route.operation.choices, "prompt")):
-        _check_choices(body, route.operation.choices, call.gateway.limits.choices)
+    elif route.operation.choices and body.views(route.operation.counted):
+        _check_choices(route.operation, body, call.gateway.limits.choices)
         call.claim.slots = call.choices * call.prompts
     return call
 
 
 def _passthrough_model(call: Call, body: Body) -> object:
     named = [value for name, value in parse_qsl(call.query.decode("latin-1")) if name.casefold() == "model"]
-    if "model" in body:
-        named.append(body.get("model"))
+    named += map(body.get, body.spellings((call.route.model_field(body),)))
     if len(named) > 1:
         raise invalid("The request must name `model` only once.", param="model")
     return named[0] if named else None
 
 
-def _check_choices(body: Body, names: tuple[str, ...], limit: int) -> None:
-    for name in names:
-        count = body.get(name)
-        if count is not None and (type(count) is not int or count < 1):
+def _check_choices(operation: Operation, body: Body, limit: int) -> None:
+    stated = operation.stated_choices(body)
+    for name, count in stated:
+        if type(count) is not int or count < 1:
             raise invalid(f"`{name}` must be a positive integer.", param=name)
-        if count is not None and count > limit:
+        if count > limit:
             raise invalid(f"`{name}` is above {limit} (limits.choices).", code="limit_exceeded", param=name)
-    if len(set(map(body.get, names)) - {None}) > 1:
-        spelled = " and ".join(f"`{name}`" for name in sorted(names))
-        raise invalid(f"{spelled} differ, and servers disagree on which counts.", param=min(names))
+    if len(set(dict(stated).values())) > 1:
+        spelled = " and ".join(f"`{name}`" for name in sorted(operation.choices))
+        raise invalid(f"{spelled} differ, and servers disagree on which counts.", param=min(operation.choices))

@@ -4,9 +4,11 @@ from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import force_setattr
 from starlette.routing import BaseRoute
 
-from llmgate.protocol.dialects import ANTHROPIC, GENERIC, LLAMA, OLLAMA, OPENAI, RESPONSES
+from llmgate.protocol.body import Body
+from llmgate.protocol.dialects import ANTHROPIC, BY_PATH, GENERIC, LLAMA, OLLAMA, OPENAI, RESPONSES, SGLANG
 from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 
@@ -30,6 +32,15 @@ class ModelRoute(Struct, frozen=True, dict=True):
     """Whether its calls take slots."""
     loads_model: bool = True
     """Whether a server that loads models on demand may do so for it."""
+    old_model_field: str | None = None
+    """A field that names the model where `model` is missing or empty."""
+
+    def model_field(self, body: Body) -> str:
+        return self.old_model_field if self.old_model_field and not body.get("model") else "model"
+
+    def __post_init__(self) -> None:
+        if self.dialect is GENERIC and self.gated:  # Or another path to the same work would not be counted.
+            force_setattr(self, "dialect", BY_PATH.get(self.backend_path, GENERIC))
 
     @cached_property
     def backend_path(self) -> str:
@@ -73,7 +84,7 @@ MODEL_ROUTES = (
     ModelRoute("/v2/rerank", "rerank"),
     ModelRoute("/v1/score", "score"),
     ModelRoute("/invocations", "invocations", needs_model=False),
-    ModelRoute("/generate", "generate", needs_model=False),
+    ModelRoute("/generate", "generate", SGLANG, needs_model=False),
 )
 
 

@@ -218,7 +218,7 @@ async def test_an_oversized_prompt_goes_on_only_to_a_larger_context_or_a_fallbac
     assert [name for name, _ in tried(test.records[1])] == ["a", "c", "d"]
 
 
-@pytest.mark.parametrize("status", [400, 403, 413, 422])
+@pytest.mark.parametrize("status", [400, 409, 413, 422])
 async def test_any_other_4xx_is_passed_on_as_it_is(status):
     async with rig(SimulatedServer(kind="sglang", answer=Refusal(status, "no")), SimulatedServer()) as test:
         reply = await test.chat()

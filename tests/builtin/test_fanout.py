@@ -115,7 +115,7 @@ async def test_with_no_seed_none_is_made_up():
 @pytest.mark.parametrize("behaviour", ["ignores", "refuses"])
 async def test_a_server_that_caps_n_in_its_own_way_still_gives_them_all(behaviour):
     def answer(request):
-        return Refusal(400, "n must be 1") if behaviour == "refuses" and request["n"] > 1 else SEEDED
+        return Refusal(400, "n must be 1") if behaviour == "refuses" and "n" in request else SEEDED
 
     server = SimulatedServer(kind="ollama" if behaviour == "ignores" else "openai", slots=None, answer=answer)
     async with rig((server, {"kind": "openai"})) as test:

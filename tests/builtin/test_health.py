@@ -54,7 +54,7 @@ async def test_a_wrong_key_is_said_at_start():
         assert "check its api_key" in test.gateway.pool.get("a").note
 
 
-async def test_a_probe_that_times_out_evicts_only_an_idle_backend():
+async def test_a_probe_that_times_out_cuts_no_call_and_never_takes_the_last_backend():
     hold, server, probes = asyncio.Event(), SimulatedServer(), 0
     server.answer = Answer(hold=hold)
 
@@ -71,10 +71,11 @@ async def test_a_probe_that_times_out_evicts_only_an_idle_backend():
         (backend,) = test.gateway.pool
         call = asyncio.create_task(test.chat())
         await until(lambda: probes >= 3)
-        assert backend.state is State.READY
+        assert backend.state is State.SILENT
         hold.set()
         assert (await call).status_code == 200
-        await until(lambda: backend.state is State.DOWN)
+        await until(lambda: backend.state is State.SILENT)
+        assert (await test.chat()).status_code == 200
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, ri
 from tests.support import HELLO, fronting
 
 KEYS = {"use": "auth", "keys": [{"name": "all", "key": "all"}, {"name": "few", "key": "few", "models": ["home/a*"]}]}
-NAMES = {"use": "prefix", "rules": [{"match": "home/"}], "require": True}
+NAMES = {"use": "prefix", "rules": [{"match": "home/", "all_backends": True}], "require": True}
 
 
 @contextlib.asynccontextmanager

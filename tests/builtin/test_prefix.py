@@ -61,7 +61,6 @@ async def test_a_backends_own_name_for_a_model_stays_out_of_sight():
         assert test.servers[0].requests[0].json["model"] == "qwen/qwen3-32b"
 
 
-async def test_check_warns_of_a_prefix_that_confines_nothing():
-    auth = {"use": "auth", "keys": [{"name": "web", "key": "k", "models": ["local/*", "cloud/*"]}]}
-    (warning,) = await Gateway([{"url": "x", "tags": {"site": "here"}}], [auth, PREFIX]).check()
-    assert "'cloud/' names no backend tags, so 'web'" in warning
+async def test_check_warns_of_a_rule_whose_tags_no_backend_has():
+    (warning,) = await Gateway([{"url": "x"}], [PREFIX]).check()
+    assert "no backend has the tags of the rule for 'local/'" in warning

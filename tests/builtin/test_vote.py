@@ -16,6 +16,7 @@ from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, ch
 from tests.support import HELLO, chunks_of, hang_up, off, openai_client, queue_reaches, read_until, text_of
 
 ALL = {"use": "vote", "wait": "all"}
+PLURALITY = {"use": "vote", "require": "plurality"}
 
 
 def saying(*answers, **options):
@@ -37,13 +38,13 @@ def counted(asked, answers):
 def test_a_vote_is_decided_exactly_when_no_pending_ballots_could_change_it(answers, pending, majority):
     def result(all_answers):
         votes = Counter(answer for answer in all_answers if answer is not None)
-        winner, count = votes.most_common(1)[0] if votes else (None, 0)  # Counter keeps the earliest of a tie first.
-        return None if majority and 2 * count <= len(all_answers) else winner
+        (winner, count), (_, second) = [*votes.most_common(2), (None, 0), (None, 0)][:2]
+        return None if count == second or (majority and 2 * count <= len(all_answers)) else winner
 
     possible = {result([*answers, *rest]) for rest in itertools.product([None, *"abcd"], repeat=pending)}
     tally = counted(len(answers) + pending, answers)
     assert tally.decided(majority=majority) == (len(possible) == 1)
-    if not majority and not pending and tally.winners:
+    if not majority and not pending and tally.has_plurality:
         assert {answers[number] for number in tally.winners} == possible
 
 
@@ -98,14 +99,14 @@ async def test_the_answer_comes_as_soon_as_it_is_certain_and_the_rest_are_cancel
         assert test.servers[0].hang_ups == 1
 
 
-async def test_a_split_vote_goes_to_the_earliest_or_is_an_error():
-    answers = Answer("late", delay=0.2), "early", Answer("later", delay=0.3)
-    async with rig(*saying(*answers), plugins=[{"use": "vote", "models": {"s*": 3}}]) as test:
+async def test_a_plurality_is_enough_only_if_the_operator_says_so():
+    answers = "x", "x", "y", "z"
+    async with rig(*saying(*answers), plugins=[PLURALITY | {"models": {"s*": 4}, "wait": "all"}]) as test:
         reply = await test.chat()
-        assert (said(reply), reply.headers["x-llmgate-vote"]) == ("early", "1/3")
+        assert (said(reply), reply.headers["x-llmgate-vote"]) == ("x", "2/4")
         assert "x-llmgate-vote" not in (await test.chat(redundancy=1)).headers
-    async with rig(*saying(*answers), plugins=[{"use": "vote", "require": "majority"}]) as test:
-        reply = await test.chat(redundancy=3)
+    async with rig(*saying(*answers), plugins=["vote"]) as test:
+        reply = await test.chat(redundancy=4)
         assert (reply.status_code, reply.json()["error"]["code"]) == (502, "no_majority")
 
 
@@ -121,7 +122,7 @@ async def test_few_backends_share_the_ballots_evenly_unless_distinct():
         assert [len(server.requests) for server in test.servers] == [3, 3]
     async with rig(*saying("x", "x"), plugins=[ALL | {"distinct": True}]) as test:
         reply = await test.chat(redundancy=3)
-        assert reply.status_code == 503
+        assert reply.status_code == 400
         assert "needs 3 different backends" in reply.text
         assert not any(server.requests for server in test.servers)
 
@@ -179,7 +180,7 @@ async def test_a_streaming_client_gets_beats_then_the_winner_and_the_tally():
 
 
 async def test_v1_request_returns_every_ballot():
-    async with rig(*saying("x", "x", Answer("slow", delay=0.1), Refusal(400, "no")), plugins=["vote"]) as test:
+    async with rig(*saying("x", "x", Answer("slow", delay=0.1), Refusal(400, "no")), plugins=[PLURALITY]) as test:
         body = (await test.client.post("/v1/request", json=chat_body(redundancy=4))).json()
         assert (body.keys(), body["redundancy"]) == ({"redundancy", "majority_response", "responses"}, 4)
         assert body["majority_response"]["choices"][0]["message"]["content"] == "x"
@@ -250,7 +251,7 @@ async def test_one_servers_nonsense_costs_only_its_own_ballot(nonsense):
 
 async def test_ballots_that_only_reason_do_not_outvote_an_answer():
     async with rig(
-        *saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), *["<think>Hm"] * 2, "42"), plugins=["vote"]
+        *saying(Answer("", reasoning="Hm."), Answer("", reasoning="So."), *["<think>Hm"] * 2, "42"), plugins=[PLURALITY]
     ) as test:
         reply = await test.chat(redundancy=5)
         assert (said(reply), reply.headers["x-llmgate-vote"]) == ("42", "1/5")
@@ -261,7 +262,9 @@ async def test_ballots_that_only_reason_do_not_outvote_an_answer():
 )
 async def test_a_fallbacks_ballots_count_only_if_no_other_does(answer, winner, score):
     servers = *saying(answer, Refusal(500), Refusal(500)), SimulatedServer(["small"], answer="small")
-    async with rig(*servers, plugins=[ALL, {"use": "failover", "retries": 0, "fallbacks": {"sim": ["small"]}}]) as test:
+    async with rig(
+        *servers, plugins=[ALL | PLURALITY, {"use": "failover", "retries": 0, "fallbacks": {"sim": ["small"]}}]
+    ) as test:
         reply = await test.chat(redundancy=3)
         assert (reply.json()["choices"][0]["message"]["content"], reply.headers["x-llmgate-vote"]) == (winner, score)
 

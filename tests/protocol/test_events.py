@@ -92,7 +92,12 @@ def test_two_tool_calls_at_one_index_stay_two():
 def test_a_completion_survives_being_streamed(texts):
     call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     choices = [
-        {"index": i, "finish_reason": "stop", "message": {"role": "assistant", "content": text, "tool_calls": [call]}}
+        {
+            "index": i,
+            "logprobs": None,
+            "finish_reason": "stop",
+            "message": {"role": "assistant", "content": text, "tool_calls": [call]},
+        }
         for i, text in enumerate(texts)
     ]
     completion = {"id": "x", "object": "chat.completion", "choices": choices, "usage": {"total_tokens": 3}}

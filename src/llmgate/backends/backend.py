@@ -2,6 +2,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
+from time import monotonic
 from typing import Annotated, Any
 from urllib.parse import urlencode
 
@@ -25,14 +26,28 @@ class State(StrEnum):
     LOADING = "loading"
     READY = "ready"
     BACKED_OFF = "backed off"
+    SILENT = "silent"
+    """It does not answer probes, so it is frozen or very busy."""
     DOWN = "down"
     DRAINING = "draining"
 
 
-_LIVE = (State.READY, State.COLD, State.BACKED_OFF)
+_LIVE = (State.READY, State.COLD, State.BACKED_OFF, State.SILENT)
 _ROUTE_NAMES = {route.name for route in MODEL_ROUTES}
-_STATUS = ("state", "note", "in_flight", "evictions", "probed")
-LEARNABLE = ("kind", "models", "aliases", "slots", "model_slots", "context", "on_demand", "max_models", "loaded")
+_STATUS = (
+    "state",
+    "note",
+    "in_flight",
+    "evictions",
+    "probed",
+    "paused_models",
+    "reported_slots",
+    "reported_model_slots",
+)
+LEARNABLE = (
+    *("kind", "models", "aliases", "slots", "model_slots", "context", "model_contexts"),
+    *("on_demand", "max_models", "loaded", "loaded_as", "remote_models"),
+)
 
 
 class Backend:
@@ -100,16 +115,32 @@ class Backend:
         self.slots = slots
         """None is no limit. On a server that loads models on demand, it counts for each model."""
         self.model_slots: dict[str, int] = {}
+        self.reported_slots: int | None = None
+        self.reported_model_slots: dict[str, int] = {}
+        """With the last, what the server said, of which this worker may have only a share."""
         self.context = context
+        self.model_contexts: dict[str, int] = {}
         self.on_demand = self.server_kind.on_demand or max_models is not None
         self.max_models = max_models
         self.loaded: frozenset[str] = frozenset()
+        self.loaded_as: dict[str, str] = {}
+        """For models that share another's loaded copy, that model."""
+        self.remote_models: frozenset[str] = frozenset()
+        """Those that it passes on to a hosted API, and so neither loads nor queues."""
+        self.missing_paths: dict[str, float] = {}
+        """Paths that it answered with a 404, and until when to believe it."""
+        self.probe_cache: dict[Any, Any] = {}
+        """For its kind, which may keep answers that are dear to ask for."""
 
         self.state = State.READY
         self.note = ""
         """What went wrong last, for the operator."""
         self.in_flight = 0
         """The slots that this gateway's calls hold."""
+        self.paused_models: frozenset[str] = frozenset()
+        """Those for which a hosted API has asked for a pause."""
+        self.heard = False
+        """Set whenever it sends anything for a call. Whoever watches it clears this."""
         self.evictions = 0
         self.revision = 0
         """Rises each time that it is given other options."""
@@ -165,12 +196,35 @@ class Backend:
 
     def canonical_name(self, model: str) -> str:
         """The one name under which the server loads and counts a model of ours."""
+        listed = self.listed_name(model)
+        return self.loaded_as.get(listed, listed)
+
+    def listed_name(self, model: str) -> str:
+        """The name under which the server lists a model of ours."""
         theirs = self.models.get(model, model)
         return self.aliases.get(theirs, theirs)
+
+    def must_load(self, model: str) -> bool:
+        """Whether a call for `model` would make it load one."""
+        return (
+            self.on_demand
+            and (name := self.canonical_name(model)) not in self.loaded
+            and name not in self.remote_models
+        )
+
+    def context_for(self, model: str) -> int | None:
+        if not self.model_contexts or "context" in self.stated:
+            return self.context
+        return self.model_contexts.get(self.listed_name(model))
+
+    def lacks(self, path: str) -> bool:
+        return path in self.missing_paths and monotonic() < self.missing_paths[path]
 
     def slots_for(self, model: str) -> int | None:
         """How many slots a call for `model` competes for."""
         if self.on_demand:
+            if self.remote_models and self.listed_name(model) in self.remote_models:
+                return None
             return self.slots or self.model_slots.get(self.canonical_name(model), 1)
         return self.slots
 

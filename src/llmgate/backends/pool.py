@@ -5,7 +5,8 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 
 import anyio
@@ -16,6 +17,7 @@ from llmgate.backends.breaker import CircuitBreaker
 from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED, all_wordings
 from llmgate.backends.kinds.base import ServerKind
 from llmgate.backends.owners import Owners
+from llmgate.backends.restarts import Restarts
 from llmgate.concurrency import BackgroundTasks
 from llmgate.config.settings import Timeouts
 from llmgate.errors import ConfigError, suggest
@@ -26,6 +28,8 @@ from llmgate.upstream.client import UpstreamClient
 logger = logging.getLogger("llmgate")
 
 LONGEST_DISCOVERY = 10.0
+_MISSING_SECONDS = 30.0
+_MOST_MISSING = 64
 
 
 @dataclass
@@ -34,6 +38,8 @@ class Upstream:
 
     client: UpstreamClient
     breaker: CircuitBreaker
+    concessions: dict[str, Any] = field(default_factory=dict)
+    """What the relay has learned that each model refuses."""
 
 
 class Pool:
@@ -41,6 +47,9 @@ class Pool:
 
     def __init__(self) -> None:
         self.owners = Owners(self)
+        self.restarts = Restarts(self)
+        self.share = 0, 1
+        """This worker's place among those that share out the learned slots, and their number."""
         self._upstreams: dict[Backend, Upstream] = {}
         self._left: list[Backend] = []
         self._serving: dict[tuple[str, str, str], list[Backend]] = {}
@@ -77,7 +86,7 @@ class Pool:
 
     def check(self, backend: Backend) -> None:
         """Raises `ConfigError` if its kind, transport, proxy or certificates would not do."""
-        self._client(backend)
+        self._client(backend, backend)
 
     def add(self, backend: Backend, state: State = State.READY) -> Backend:
         names = {other.name for other in self._upstreams}
@@ -101,29 +110,35 @@ class Pool:
 
     def reconfigure(self, backend: Backend, like: Backend) -> None:
         """Gives a backend the options of another, keeping its state, its calls and so its count of slots."""
-        client = self._client(like)
+        client = self._client(backend, like)
         backend.adopt(like)
         self._resolve_kind(backend)
         if upstream := self._upstreams.get(backend):
             self._retire(upstream.client)
-            upstream.client = client
+            upstream.client, upstream.concessions = client, {}
             self._changed(backend)
 
     def set_state(self, backend: Backend, state: State, note: str = "") -> None:
         upstream = self._upstreams.get(backend)
         if upstream is None or (backend.state is state and state is not State.BACKED_OFF):
             return
-        upstream.breaker.state_changed()
+        upstream.breaker.state_changed(state)
         backend.evictions += state is State.DOWN
         backend.state, backend.note = state, note
-        level = logging.WARNING if state in (State.DOWN, State.BACKED_OFF) else logging.INFO
+        level = logging.WARNING if state in (State.DOWN, State.BACKED_OFF, State.SILENT) else logging.INFO
         logger.log(level, "Backend %r is %s%s", backend.name, state, f": {note}." if note else ".")
         self._changed(backend)
 
     def learn(self, backend: Backend, **facts: Any) -> None:
         """Records what a probe found, except where the operator said otherwise."""
-        if unknown := facts.keys() - {*LEARNABLE, "probed"}:
+        if unknown := facts.keys() - {*LEARNABLE, "probed", "paused_models"}:
             raise TypeError(f"a backend has no {min(unknown)!r} to learn")
+        if "slots" in facts:
+            backend.reported_slots = facts["slots"]
+            facts["slots"] = facts["slots"] and self._share_of(facts["slots"])
+        if "model_slots" in facts:
+            backend.reported_model_slots = reported = facts["model_slots"]
+            facts["model_slots"] = {model: self._share_of(slots) for model, slots in reported.items()}
         if "models" in facts:
             facts["models_known"] = True
         news = {k: v for k, v in facts.items() if k not in backend.stated and getattr(backend, k) != v}
@@ -157,7 +172,7 @@ class Pool:
         names = []
         for backend in self._upstreams:
             if backend.aliases and backend.serves(model):
-                theirs = backend.canonical_name(model)
+                theirs = backend.listed_name(model)
                 names += [model if model in backend.models else theirs, theirs]
                 names += [alias for alias, listed in backend.aliases.items() if listed == theirs]
         return list(dict.fromkeys([*names, model]))
@@ -168,7 +183,10 @@ class Pool:
         found = self._serving.get(key)
         if found is None:
             found = [b for b in self._upstreams if b.live and b.has_route(route) and (not model or b.serves(model))]
-            if found and route.gated:  # Clients choose the other keys, without bound.
+            if having := [backend for backend in found if not backend.lacks(route.backend_path)]:
+                found = having  # Only a preference, since the 404 may have come from a proxy during an upgrade.
+            if found and route.gated and not any(b.lacks(route.backend_path) for b in self._upstreams):
+                # Clients choose the other keys, without bound.
                 self._serving[key] = found
         return found
 
@@ -193,8 +211,24 @@ class Pool:
 
     # The rest is for the core.
 
+    def share_slots(self, place: int, workers: int) -> None:
+        if self.share != (place, workers):
+            self.share = place, workers
+            for backend in self:
+                self.learn(backend, slots=backend.reported_slots, model_slots=backend.reported_model_slots)
+
+    def found_missing(self, backend: Backend, path: str) -> None:
+        kept = [pair for pair in backend.missing_paths.items() if pair[0] != path][1 - _MOST_MISSING :]
+        backend.missing_paths = dict([*kept, (path, monotonic() + _MISSING_SECONDS)])
+        self._serving.clear()
+
     def configure(self, timeouts: Timeouts, kinds: Mapping[str, ServerKind]) -> None:
         self._timeouts, self.kinds, self.wordings = timeouts, kinds, all_wordings(kinds.values())
+        self.unsupported: dict[str, set[str]] = {}
+        """For each path, the fields that some kind of server would silently leave out."""
+        for kind in kinds.values():
+            for path, names in kind.unsupported_fields.items():
+                self.unsupported.setdefault(path, set()).update(names)
         self._serving.clear()
         for backend, upstream in self._upstreams.items():
             upstream.client.use_timeouts(timeouts)
@@ -208,18 +242,22 @@ class Pool:
         return upstream
 
     async def aclose(self) -> None:
+        await self.restarts.aclose()
         for upstream in list(self._upstreams.values()):
             upstream.breaker.close()
             await upstream.client.transport.aclose()
         await self._closing.finish(None)
 
-    def _new_upstream(self, backend: Backend) -> Upstream:
-        set_state, note = functools.partial(self.set_state, backend), functools.partial(self.note, backend)
-        return Upstream(self._client(backend), CircuitBreaker(backend, set_state, note))
+    def _share_of(self, slots: int) -> int:
+        place, workers = self.share
+        return max((slots + workers - 1 - place) // workers, 1)
 
-    def _client(self, backend: Backend) -> UpstreamClient:
-        check_kind(backend, self.kinds)
-        return UpstreamClient(backend.target, self._timeouts)
+    def _new_upstream(self, backend: Backend) -> Upstream:
+        return Upstream(self._client(backend, backend), CircuitBreaker(backend, self))
+
+    def _client(self, backend: Backend, like: Backend) -> UpstreamClient:
+        check_kind(like, self.kinds)
+        return UpstreamClient(like.target, self._timeouts, functools.partial(self.restarts.suspect, backend))
 
     def _resolve_kind(self, backend: Backend) -> None:
         backend.server_kind = self.kinds.get(backend.kind or "", UNRECOGNISED)

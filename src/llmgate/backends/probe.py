@@ -25,7 +25,7 @@ class Probe(Struct, eq=False):
     timeout: float = 5
 
     async def ping(self) -> None:
-        await self.fetch(self.backend.server_kind.ping_path)
+        await self.backend.server_kind.ping(self)
 
     async def discover(self, *, identify: bool = True) -> Json:
         """Facts for `pool.learn`. Without `identify`, a kind that was learned earlier is taken to hold."""
@@ -34,16 +34,18 @@ class Probe(Struct, eq=False):
         if status in (401, 403):
             problem = f"it refused the gateway's credentials ({status}); check its api_key"
             raise BackendError(Failure.MISCONFIGURED, problem)
-        if status != 200 and not backend.models_known:
-            problem = f"it answered {status} when asked for its models; check its URL, or set `models`"
+        if (status != 200 or "error" in listed) and not backend.models_known:  # LM Studio says so under a 200.
+            said = "with an error" if status == 200 else status
+            problem = f"it answered {said} when asked for its models; check its URL, or set `models`"
             raise BackendError(Failure.MISCONFIGURED, problem)
         models = [entry for entry in entries(listed, "data") if isinstance(entry.get("id"), str)]
         known = "kind" in backend.stated or (backend.kind and not identify)
         kind = backend.server_kind if known else await self._identify(models)
         facts: Json = {"kind": kind.name, "on_demand": kind.on_demand or "max_models" in backend.stated}
-        if status == 200:
-            facts["models"] = {entry["id"]: entry["id"] for entry in models}
-        return facts | await kind.discover(self, models)
+        facts |= {"models": {entry["id"]: entry["id"] for entry in models}} | await kind.discover(self, models)
+        if status != 200 or "error" in listed:
+            del facts["models"]
+        return facts
 
     async def fetch(self, path: str) -> tuple[int, Json]:
         """The status, and the JSON of a 200, from a route that the server must have."""
@@ -52,9 +54,18 @@ class Probe(Struct, eq=False):
             raise BackendError(Failure.BUSY, "it says that it is not ready")
         return reply.status, _json(reply)
 
-    async def get(self, path: str) -> Json:
+    async def optional(self, path: str) -> Json | None:
+        """As `fetch`, but None if the server lacks the route. It is then not asked again for a while."""
+        if self.backend.lacks(path):
+            return None
+        status, found = await self.fetch(path)
+        if status != 200:
+            self.pool.found_missing(self.backend, path)
+        return found if status == 200 else None
+
+    async def get(self, path: str, json: Json | None = None) -> Json:
         """The JSON from a route that the server may lack, or else an empty dict."""
-        return _json(await self.pool.fetch(self.backend, path, timeout=self.timeout))
+        return _json(await self.pool.fetch(self.backend, path, json, timeout=self.timeout))
 
     async def _identify(self, models: list[Json]) -> ServerKind:
         kinds, owners = list(self.pool.kinds.values()), {str(entry.get("owned_by")) for entry in models}

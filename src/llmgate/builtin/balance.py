@@ -38,7 +38,7 @@ class Balance:
             ranked = sorted(loads, key=loads.__getitem__)
         else:
             ranked = sorted(backends, key=lambda backend: turn(backend, 0))
-        unloaded = [b for b in ranked if b.on_demand and b.canonical_name(model) not in b.loaded]
+        unloaded = [b for b in ranked if b.on_demand and b.must_load(model)]
         if not unloaded or len(unloaded) == len(ranked):
             return ranked
         loaded = [backend for backend in ranked if backend not in unloaded]

@@ -20,12 +20,18 @@ class Health:
 
     @checked
     def __init__(
-        self, interval: Seconds = 5, retry_interval: Seconds = 1, discover_interval: Seconds = 30, timeout: Seconds = 5
+        self,
+        interval: Seconds = 2,
+        retry_interval: Seconds = 1,
+        discover_interval: Seconds = 30,
+        timeout: Seconds = 5,
+        silent_after: Seconds = 2,
     ) -> None:
         self.interval = interval
         self.retry_interval = retry_interval
         self.discover_interval = discover_interval
         self.timeout = timeout
+        self.silent_after = silent_after
 
     @hookimpl
     @contextlib.asynccontextmanager
@@ -70,6 +76,7 @@ class _Watch:
         self._probe = Probe(pool, backend, plugin.timeout)
         self._slots_guessed = False
         self._discover_at = 0.0
+        self._before = backend.state, backend.evictions
         self._seen = (backend.state, backend.revision, backend.slots, backend.models)
 
     def on_change(self) -> None:
@@ -108,8 +115,7 @@ class _Watch:
                 self.probed_once.set()
                 self.wake.clear()
                 if (backend.live and backend.models_known) or backend.state is State.DRAINING:
-                    hosted = backend.kind and backend.server_kind.hosted  # It has no cheap probe.
-                    with move_on_after(plugin.discover_interval if hosted else plugin.interval):
+                    with move_on_after(plugin.discover_interval if self._hosted_api() else plugin.interval):
                         await self.wake.wait()
                     if not self._discover_at:
                         continue
@@ -118,19 +124,23 @@ class _Watch:
         finally:
             self._pool.learn(backend, probed=False)
 
+    def _hosted_api(self) -> bool:
+        """It has no cheap probe. Unless it has gone silent, it is asked only now and then."""
+        backend = self._backend
+        return bool(backend.kind) and backend.server_kind.hosted and backend.state is not State.SILENT
+
     async def _check(self) -> None:
         backend, pool = self._backend, self._pool
-        before, returning = (backend.state, backend.evictions), not backend.live
-        state, note = State.READY, ""
+        self._before, returning = (backend.state, backend.evictions), not backend.live
+        state, note, backend.heard = State.READY, "", False
+        patience = self._plugin.timeout if self._hosted_api() else self._plugin.silent_after
+        timer = asyncio.get_running_loop().call_later(patience, self._mark_silent)
         try:
-            # What is loaded on demand changes from minute to minute.
-            if returning or backend.on_demand or monotonic() >= self._discover_at:
-                await self._discover(identify=returning)  # What comes back may be another server.
-            else:
-                await self._probe.ping()
+            await self._ask(returning)
         except BackendError as error:
-            busy_or_our_path = error.failure is Failure.PATH or (backend.in_flight and error.failure is Failure.TIMEOUT)
-            if busy_or_our_path and (backend.models_known or backend.in_flight):
+            if error.failure is Failure.TIMEOUT and backend.live and backend.models_known:
+                return self._mark_silent()  # Busy is not dead.
+            if error.failure is Failure.PATH and (backend.models_known or backend.in_flight):
                 return None if backend.in_flight else pool.note(backend, error.message)
             if error.failure is Failure.MISCONFIGURED:
                 pool.note(backend, error.message)
@@ -139,16 +149,32 @@ class _Watch:
         except Exception:
             logger.exception("Probing %r failed: its answer is malformed, or a server kind has a bug.", backend.name)
             return pool.note(backend, "its answer to a probe could not be read")
+        finally:
+            timer.cancel()
         # Only if nothing newer is known. A back-off ends by its own clock: a server can be well and too busy.
-        if before == (backend.state, backend.evictions) and (returning or state is not State.READY):
+        news = returning or state is not State.READY or backend.state is State.SILENT
+        if news and self._before == (backend.state, backend.evictions):
             pool.set_state(backend, state, note)
             if state is State.LOADING:
                 pool.note(backend, note)
 
-    async def _discover(self, *, identify: bool) -> None:
-        facts = await self._probe.discover(identify=identify)
-        if self._slots_guessed:
-            facts.setdefault("slots", None)
-            self._slots_guessed = False
-        self._pool.learn(self._backend, **facts)
-        self._discover_at = monotonic() + self._plugin.discover_interval
+    def _mark_silent(self) -> None:
+        backend = self._backend
+        if backend.state is State.READY and backend.models_known and not backend.heard:
+            self._pool.set_state(backend, State.SILENT, "it does not answer probes")
+            self._before = backend.state, backend.evictions
+
+    async def _ask(self, returning: bool) -> None:
+        backend = self._backend
+        # What is loaded on demand changes from minute to minute. A server that takes any name would hide a new model.
+        changeable = backend.on_demand or not backend.server_kind.echoes_model
+        if returning or changeable or monotonic() >= self._discover_at:
+            facts = await self._probe.discover(identify=returning)  # What comes back may be another server.
+            if self._slots_guessed:
+                facts.setdefault("slots", None)
+                self._slots_guessed = False
+            self._pool.learn(backend, **facts)
+            self._discover_at = monotonic() + self._plugin.discover_interval
+            if backend.server_kind.hosted:
+                return
+        await self._probe.ping()  # A server may list its models while it can serve none.

@@ -28,6 +28,8 @@ _COUNTERS = {
     "prompt_tokens": ("Prompt tokens, cached ones included.", ("model", "backend")),
     "cached_tokens": ("Prompt tokens that came from a cache.", ("model", "backend")),
     "completion_tokens": ("Tokens generated.", ("model", "backend")),
+    "estimated_prompt_tokens": ("Those prompt tokens that no server counted.", ("model", "backend")),
+    "estimated_completion_tokens": ("Those generated tokens that no server counted.", ("model", "backend")),
 }
 _HISTOGRAMS = {
     "queue_wait_seconds": "Time in the queue.",
@@ -50,17 +52,21 @@ class Metrics:
     @hookimpl
     def observe(self, record: Record, call: Call) -> None:
         counts, label = self._counts, self._label
-        # A name that reached no backend may be anything that a client made up.
-        model = label("model", record.model) if record.attempts else OTHER
+        # A name that no backend was found for may be anything that a client made up.
+        routed = record.attempts or record.waited_in_vain
+        model = label("model", record.model) if routed else OTHER
         counts["calls"][call.route.name, model, label("caller", record.caller or ""), record.status] += 1
         for attempt in record.attempts:
             key, usage = (model, backend := label("backend", attempt.backend)), attempt.usage
             counts["prompt_tokens"][key] += usage.prompt_tokens
             counts["cached_tokens"][key] += usage.cached_tokens
             counts["completion_tokens"][key] += usage.completion_tokens
+            if usage.estimated:
+                counts["estimated_prompt_tokens"][key] += usage.prompt_tokens
+                counts["estimated_completion_tokens"][key] += usage.completion_tokens
             if attempt.failure:
                 counts["retries"][backend, attempt.failure] += 1
-        if record.attempts:
+        if routed:
             waits, firsts, totals = self._times[model]
             for row, seconds in ((waits, record.waited), (firsts, record.first_event), (totals, record.duration)):
                 if seconds is not None:

@@ -5,7 +5,9 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from llmgate import Backend, Call, Gateway, GatewayError, checked, hookimpl, invalid
+from llmgate import Backend, Call, Caller, ConfigError, Gateway, GatewayError, checked, hookimpl, invalid
+
+_UNCONFINED = "names no backend tags, so it leads to every backend. Give it `tags`, or `all_backends = true`."
 
 
 class Rule(Struct, frozen=True, kw_only=True):
@@ -13,6 +15,13 @@ class Rule(Struct, frozen=True, kw_only=True):
     replace: str = ""
     tags: dict[str, str] = {}
     """Confines the rule's calls to backends that have all of these."""
+    all_backends: bool = False
+    """Says that a caller who is allowed this prefix may use every backend through it."""
+
+    def escapes(self, caller: Caller, name: str) -> bool:
+        """Whether it takes a name that the caller may use to one that it may not, with nothing to confine it."""
+        confined = self.tags or self.replace or self.all_backends
+        return not confined and name.startswith(self.match) and not caller.may_use(name.removeprefix(self.match))
 
 
 class Alias(Struct, frozen=True, kw_only=True):
@@ -41,6 +50,10 @@ class Prefix:
         model, tags = found
         if not model:
             raise invalid(f"The model {call.model!r} is only a prefix. Put a model's name after it.", "model")
+        if call.caller.models is not None and (rule := self._escaping(call.caller, call.model)):
+            raise GatewayError(
+                403, f"The rule for {rule.match!r} {_UNCONFINED}", code="model_not_allowed", param="model"
+            )
         call = call.with_model(model)
         return call.with_notes(prefix_tags=(*call.notes.get("prefix_tags", ()), *tags.items())) if tags else call
 
@@ -59,6 +72,8 @@ class Prefix:
         shown = []
         for name in dict.fromkeys(names):
             found = self._resolve(name)
+            if self._escaping(call.caller, name):
+                continue
             if found is None and not self._require:
                 shown.append(entries[name])
             elif found is not None and (entry := entries.get(found[0]) or entries.get(pool.names(found[0])[0])):
@@ -68,19 +83,25 @@ class Prefix:
         return shown
 
     @hookimpl
-    async def check(self, gateway: Gateway) -> list[str]:
-        limited = [caller for caller in await gateway.callers() if caller.models is not None]
-        warnings = []
-        for rule in self._rules:
-            if rule.tags and not _tagged(list(gateway.pool), tuple(rule.tags.items())):
-                warnings.append(f"no backend has the tags of the rule for {rule.match!r}, unless a plugin adds one.")
-            allowed = [c.name for c in limited if any(glob.startswith(rule.match) for glob in c.models or ())]
-            if allowed and not rule.tags:
-                warnings.append(
-                    f"the rule for {rule.match!r} names no backend tags, so {', '.join(map(repr, allowed))} "
-                    f"can reach every backend through it. Give the rule `tags`."
-                )
-        return warnings
+    def validate(self, callers: Sequence[Caller]) -> None:
+        for caller in callers:
+            for glob in caller.models or ():
+                if rule := self._escaping(caller, glob):
+                    raise ConfigError(
+                        f"prefix: {caller.name!r} may use {glob!r}, and the rule for {rule.match!r} {_UNCONFINED}"
+                    )
+
+    @hookimpl
+    def check(self, gateway: Gateway) -> list[str]:
+        return [
+            f"no backend has the tags of the rule for {rule.match!r}, unless a plugin adds one."
+            for rule in self._rules
+            if rule.tags and not _tagged(list(gateway.pool), tuple(rule.tags.items()))
+        ]
+
+    def _escaping(self, caller: Caller, name: str) -> Rule | None:
+        rule = next((rule for rule in self._rules if name.startswith(rule.match)), None)
+        return rule if rule and name not in self._aliases and rule.escapes(caller, name) else None
 
     def _resolve(self, name: str) -> tuple[str, dict[str, str]] | None:
         if alias := self._aliases.get(name):

@@ -58,6 +58,8 @@ class Resume:
     ) -> AsyncIterator[Reply]:
         await answer.count_tokens(call, backend)
         fields: dict[str, Any] = {name: max(limit - answer.tokens, 1) for name, limit in _limits(call).items()}
+        if type(least := call.get("min_tokens")) is int:
+            fields["min_tokens"] = min([max(least - answer.tokens, 0), *fields.values()])
         fields |= backend.server_kind.continuation_fields or {}
         async with call_next(call.with_fields(**fields)) as reply:
             yield reply
@@ -131,7 +133,8 @@ class _Answer:
         if usage := chunk.get("usage"):
             prompt = usage.get("prompt_tokens", 0) - self.tokens
             cached = min((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0, prompt)
-            chunk["usage"] = usage_object(Usage(prompt, usage.get("completion_tokens", 0) + self.tokens, cached))
+            whole = Usage(prompt, usage.get("completion_tokens", 0) + self.tokens, cached)
+            chunk["usage"] = usage_object(whole, [usage])
         chunk.pop("timings", None)  # They describe only the second half.
         return event.with_data(chunk | self.head)
 
@@ -143,7 +146,9 @@ class _Answer:
         yield Event.sse(self.head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
         if call.wants_usage:
             prompt = next((attempt.usage.prompt_tokens for attempt in call.record.attempts if attempt.first_event), 0)
-            yield Event.sse(self.head | {"choices": [], "usage": usage_object(Usage(prompt, len(self._pieces)))})
+            yield Event.sse(
+                self.head | {"choices": [], "usage": usage_object(Usage(prompt, len(self._pieces), 0, True))}
+            )
         yield DONE
 
     def continuation(self, call: Call) -> Call:

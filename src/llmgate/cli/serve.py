@@ -1,7 +1,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import logging
 import signal
 import socket
@@ -16,10 +15,11 @@ from uvicorn.loops.auto import auto_loop_factory
 from llmgate import ConfigError, Gateway, __version__
 from llmgate.builtin.log import LineHandler
 from llmgate.cli.common import Run, add_source, config_path, describe, load_gateway
+from llmgate.cli.connection import protocol_for
 from llmgate.cli.reloading import reloading
 from llmgate.cli.tuning import raise_file_limit, tune_process
-from llmgate.cli.writes import batching_protocol
 from llmgate.config.file import read_config
+from llmgate.server.local import is_loopback
 
 logger = logging.getLogger("llmgate")
 _LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -81,11 +81,10 @@ def exposure(options: Namespace, written: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that keep a gateway with no authenticator to this machine, across reloads too."""
     if options.open:
         return {"open": True}
-    if not _is_loopback(options.host):
-        return {"open": written.get("open") is True}
+    if not is_loopback(options.host):
+        return {} if written.get("open") is True else {"open": False}
     listed = written.get("hosts", [])
-    hosts = [*_LOCAL_NAMES, options.host, *listed] if isinstance(listed, list) else listed
-    return {"open": written.get("open", True), "hosts": hosts}
+    return {"hosts": [*_LOCAL_NAMES, options.host, *listed] if isinstance(listed, list) else listed}
 
 
 def run(gateway: Gateway, options: Namespace, footer: Footer | None = None) -> int:
@@ -117,7 +116,7 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, drain: float) -> None:
         config = uvicorn.Config(
             gateway,
-            http=batching_protocol(),
+            http=protocol_for(gateway),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -155,13 +154,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise ConfigError(f"cannot listen on {host}:{port}: {cause}. Choose another --host or --port.") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 def _log_to_terminal() -> None:

@@ -11,10 +11,14 @@ MIB = 1024 * 1024
 
 
 class Limits(Struct, frozen=True, kw_only=True):
+    header_bytes: Count = 128 * 1024
     body_bytes: Count = 64 * MIB
     nesting: Annotated[int, Meta(ge=1, le=500)] = 200
     event_bytes: Count = 16 * MIB
     reply_bytes: Count = 256 * MIB
+    unread_bytes: Count = 32 * MIB
+    caller_bytes: Count = 256 * MIB
+    memory_bytes: Count = 512 * MIB
     choices: Count = 128
     queue_calls: Annotated[int, Meta(ge=0)] = 4096
     queue_bytes: Count = 1024 * MIB
@@ -26,6 +30,8 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     # A plain reply's first byte follows the whole generation, and some servers open a stream before its prefill.
     first_byte: Seconds = 1800
     silence: Seconds = 900
+    headers: Seconds = 30
+    upload: Seconds = 60
     client: Seconds = 300
 
 

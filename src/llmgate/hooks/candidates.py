@@ -1,13 +1,13 @@
 """Runs the `route` hooks, and keeps their result up to date for a call that waits."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from llmgate.backends.backend import Backend, State, without_overflow
 from llmgate.call import Call
-from llmgate.errors import GatewayError, NoBackendError, PluginError, Retry, UnknownModelError
+from llmgate.errors import GatewayError, NoBackendError, PluginError, Retry, UnknownModelError, invalid
 from llmgate.hooks.chain import Step, awaited
 
-_BACKED_OFF = State.BACKED_OFF  # An enum's members are slow to look up.
+_READY = State.READY  # An enum's members are slow to look up.
 
 
 class Candidates(list[Backend]):
@@ -32,6 +32,8 @@ class Candidates(list[Backend]):
         """Runs the routers. Raises the error for the client if no backend is left."""
         call, claim = self._call, self._call.claim
         pool = call.gateway.pool
+        if pool.restarts.suspects:
+            await pool.restarts.check(call.model)
         if not (backends := pool.serving(call.model, call.route).copy()):
             await pool.discovery()  # A reload may have replaced its backend a moment ago.
             backends = pool.serving(call.model, call.route).copy()
@@ -53,17 +55,42 @@ class Candidates(list[Backend]):
                 raise PluginError(step.plugin, "route must return a list of some of the backends that it was given")
             backends, count = result, len(result)
             if not count:
-                raise NoBackendError(f"The {step.plugin!r} plugin leaves no backend for this call.", code="no_route")
+                raise await self._no_route(step)
+        if unsupported := pool.unsupported.get(call.route.backend_path):
+            backends = self._supporting(backends, [name for name in unsupported if call.get(name)])
         if claim.avoid:
             if claim.background:  # It does not overflow, even to be retried.
                 backends = without_overflow(backends)
             if not (backends := [backend for backend in backends if backend.name not in claim.avoid]):
                 raise NoBackendError(f"No other backend is left for {call.requested_model!r}.")
-        self[:] = [b for b in backends if b.overflow_after is None and b.state is not _BACKED_OFF]
+        self[:] = [b for b in backends if b.overflow_after is None and b.state is _READY and not b.paused_models]
         if len(self) < len(backends):
-            # A backend that asked for a pause is used only if it is the last, and an overflow backend does not count.
-            rest = [b for b in backends if b.overflow_after is not None and b.state is not _BACKED_OFF]
-            self[:] = ((self or [b for b in backends if b.overflow_after is None]) + rest) or backends
+            self[:] = _usable(backends, call.model)
+
+    def _supporting(self, backends: list[Backend], used: list[str]) -> list[Backend]:
+        """A server that ignores such a field would give a wrong answer, and call it a success."""
+        call = self._call
+        for name in used:
+            able = [b for b in (*backends, *self._not_live()) if name not in _unsupported(b, call)]
+            if not able:
+                error = invalid(f"No backend for {call.requested_model!r} supports `{name}` on {call.path}.", name)
+                error.code, error.retry = "unsupported_parameter", Retry.OTHER_MODEL
+                raise error
+            if not (backends := [backend for backend in able if backend.live]):
+                raise NoBackendError(f"No backend that supports `{name}` is live.")
+        return backends
+
+    async def _no_route(self, step: Step) -> NoBackendError:
+        """It is final, unless the router would take a backend that is not live now."""
+        error = NoBackendError(f"The {step.plugin!r} plugin leaves no backend for this call.", code="no_route")
+        absent = self._not_live()
+        return error if absent and await step.ask(self._call, absent) else error.lasting(403)
+
+    def _not_live(self) -> list[Backend]:
+        model = self._call.model
+        return [
+            b for b in self._call.gateway.pool if not b.live and (not (model and b.models_known) or b.serves(model))
+        ]
 
     def _why_none(self) -> GatewayError:
         call, pool = self._call, self._call.gateway.pool
@@ -80,6 +107,18 @@ class Candidates(list[Backend]):
             message = f"No backend{f' of {name!r}' if name else ''} has the route {call.path}."
             return GatewayError(404, message, code="route_not_found", retry=Retry.OTHER_MODEL)
         return UnknownModelError(name)
+
+
+def _unsupported(backend: Backend, call: Call) -> Collection[str]:
+    return backend.server_kind.unsupported_fields.get(call.route.backend_path, ())
+
+
+def _usable(backends: list[Backend], model: str) -> list[Backend]:
+    """A silent backend is used only if it is the last. So is one that asked for a pause, not counting overflow."""
+    backends = [backend for backend in backends if backend.state is not State.SILENT] or backends
+    willing = [b for b in backends if b.state is not State.BACKED_OFF and model not in b.paused_models]
+    own = [b for b in willing if b.overflow_after is None] or [b for b in backends if b.overflow_after is None]
+    return own + [backend for backend in willing if backend.overflow_after is not None] or backends
 
 
 def _among(result: list[Backend], offered: list[Backend]) -> bool:

@@ -113,6 +113,10 @@ class Hooks(Protocol):
         """Returns warnings about the configuration, without contacting anything."""
 
     @hookspec
+    def validate(self, callers: Sequence[Caller]) -> None:
+        """Raises `ConfigError` if its options are unsafe for these callers. It must be a plain `def`."""
+
+    @hookspec
     def backends(self) -> Sequence[Backend]:
         """Returns those that its `lifespan` will add, for commands that start nothing."""
 

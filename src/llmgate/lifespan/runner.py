@@ -17,9 +17,10 @@ from llmgate.errors import ConfigError, GatewayError
 from llmgate.hooks.loader import Plugin
 from llmgate.lifespan.plugins import PluginLifespans, detached
 from llmgate.lifespan.snapshot import Snapshot
-from llmgate.lifespan.workers import warn_of_other_workers
+from llmgate.lifespan.workers import sharing_slots
 from llmgate.server.app import HttpApp
 from llmgate.server.disconnect import DisconnectWatches
+from llmgate.server.memory import Memory
 
 if TYPE_CHECKING:
     from llmgate.gateway import Gateway
@@ -40,7 +41,7 @@ class Runner:
         self._lifespans = PluginLifespans()
         self._retiring: set[Snapshot] = set()
         self._task: asyncio.Task[None] | None = None
-        self._warned = False
+        self._memory = Memory()
         self._use(snapshot)
         self._pool.sync(snapshot, backends)
 
@@ -55,6 +56,8 @@ class Runner:
         """Starts what is new, swaps, and stops the old once its calls have ended."""
         async with self._reloading:
             old, (new, backends) = self.snapshot, load()
+            if old.chain.authenticate and not (new.chain.authenticate or new.settings.open):
+                raise ConfigError("no plugin authenticates any more. If that is meant, write `open = true`.")
             for backend in backends:
                 check_kind(backend, new.kinds)
             starting = [plugin for plugin in new.plugins if plugin not in old.plugins]
@@ -105,7 +108,9 @@ class Runner:
     def _use(self, new: Snapshot) -> None:
         self.snapshot, gateway = new, self._gateway
         gateway.settings, gateway.limits, gateway.shares_state = new.settings, new.settings.limits, new.shares_state
-        self.app = HttpApp(gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background)
+        self.app = HttpApp(
+            gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background, self._memory
+        )
         self._pool.configure(new.settings.timeouts, new.kinds)
 
     async def _retire(self, old: Snapshot) -> None:
@@ -122,11 +127,9 @@ class Runner:
     async def _run(self) -> None:
         """Lives as long as the gateway runs, so that even a loop that just closes leaves it ready to start again."""
         try:
-            if self.snapshot.settings.open is None and not self.snapshot.chain.authenticate and not self._warned:
-                self._warned = True
-                logger.warning("No plugin authenticates, so anyone who reaches the gateway can use it. See `open`.")
+            self._memory.parsing = asyncio.Lock()  # The last one may belong to another event loop.
             await self._lifespans.start(self._gateway, self.snapshot)
-            with contextlib.nullcontext() if self.snapshot.shares_state else warn_of_other_workers(self._pool):
+            with contextlib.nullcontext() if self.snapshot.shares_state else sharing_slots(self._pool):
                 self._gateway.running = True
                 self._ready.set_result(None)
                 await self._stopping.wait()

@@ -1,6 +1,8 @@
 """One configuration, checked and ready to serve."""
 
+import contextlib
 import functools
+import inspect
 import re
 from collections.abc import Sequence
 
@@ -9,12 +11,13 @@ from msgspec.structs import replace
 from llmgate import pipeline
 from llmgate.backends.kinds import BUILT_IN
 from llmgate.backends.kinds.base import ServerKind
+from llmgate.call import Caller
 from llmgate.concurrency import InFlight
 from llmgate.config.settings import Settings
 from llmgate.errors import ConfigError
 from llmgate.hooks.chain import Chain, as_config_error
 from llmgate.hooks.loader import Plugin
-from llmgate.relay import Relay
+from llmgate.relay.attempt import Relay
 from llmgate.server.endpoints import ENDPOINTS
 from llmgate.server.router import Router
 
@@ -69,6 +72,21 @@ class Snapshot:
                 self.kinds |= {kind.name: kind for kind in step.listed("server_kinds", ServerKind, step.run())}
         self.kinds |= {name: kind for name, kind in BUILT_IN.items() if name not in self.kinds}
         self.calls = InFlight()
+
+        for step in self.chain.steps["validate"]:
+            with as_config_error(step, "validate"):
+                step.run(self._listed_callers())
+
+    def _listed_callers(self) -> list[Caller]:
+        """Those that authenticators can list before they have started."""
+        callers: list[Caller] = []
+        for step in self.chain.steps["callers"]:
+            with contextlib.suppress(Exception):
+                if inspect.iscoroutine(listed := step.run(None)):
+                    listed.close()
+                else:
+                    callers += step.listed("callers", Caller, listed)
+        return callers
 
 
 def _as_browsers_send_it(origin: str) -> str:

@@ -1,7 +1,6 @@
 """A request's body: the client's bytes, decoded only as far as someone asks."""
 
 import json
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, Self
@@ -10,13 +9,13 @@ import msgspec
 from msgspec import Raw
 
 from llmgate.errors import GatewayError, invalid
-from llmgate.protocol import jsontext, nesting
+from llmgate.protocol import estimate, jsontext, nesting
 
 # A backend must read these just as we did, or a call could slip past the gate.
-GUARDED = frozenset({"model", "stream", "n", "n_cmpl", "previous_response_id"})
-BYTES_PER_TOKEN = 4
-MEDIA_TOKENS = 2000
-_MEDIA = re.compile(rb'(?:"data:[\w/\\.+-]{1,60};base64,|"data"\s{0,8}:\s{0,8}")[\w+/=\\]{8000,}+')
+GUARDED = frozenset(
+    {"model", "stream", "n", "n_cmpl", "previous_response_id", "conversation"}
+    | {"options", "sampling_params", "stream_options"}
+)
 
 
 class Body:
@@ -47,10 +46,13 @@ class Body:
         """A field that is a list of objects, as `messages` is, with each value's own bytes. Otherwise None."""
         return None
 
+    def spellings(self, names: Sequence[str]) -> list[str]:
+        """Its fields that have one of these names in any letter case, which is how Ollama reads them."""
+        return [name for name in names if name in self]
+
     def tokens(self) -> int:
-        """A guess at its size as a prompt. An image or a sound takes far fewer tokens than its bytes would."""
-        sizes = [found.end() - found.start() for found in _MEDIA.finditer(self.raw)] if b"base64" in self.raw else []
-        return -(-(len(self.raw) - sum(sizes)) // BYTES_PER_TOKEN) + MEDIA_TOKENS * len(sizes)
+        """A guess at its size as a prompt."""
+        return estimate.tokens(len(self.raw))
 
     def edited(self, changes: Mapping[str, Any]) -> "Body":
         """A body with these fields set, or removed where the value is UNSET. Every other byte stays."""
@@ -61,10 +63,11 @@ class Body:
 
 
 class JsonBody(Body):
-    __slots__ = ("_fields", "_members", "_objects")
+    __slots__ = ("_fields", "_media_excess", "_members", "_objects")
 
-    def __init__(self, raw: bytes) -> None:
+    def __init__(self, raw: bytes, media_excess: int | None = None) -> None:
         self.raw = raw
+        self._media_excess = media_excess
         self.content_type = b"application/json"
         self._members: Mapping[Any, Raw] | None = None
         self._fields: dict[str, Raw] | None = None
@@ -114,6 +117,8 @@ class JsonBody(Body):
         value = (self._fields or self._index()).get(name)
         if value is None:
             return default
+        if len(value) > jsontext.LARGE and memoryview(value)[0] != ord('"') and jsontext.dense(value):
+            raise invalid(f"`{name}` holds too many values.", name, code="limit_exceeded")
         try:
             return msgspec.json.decode(value)
         except ValueError:
@@ -140,8 +145,17 @@ class JsonBody(Body):
             self._objects[id(value)] = found
         return found
 
+    def spellings(self, names: Sequence[str]) -> list[str]:
+        return [name for name in self._fields or self._index() if name.casefold() in names]
+
+    def tokens(self) -> int:
+        if self._media_excess is None:
+            self._media_excess = estimate.media_excess(self._fields or self._index())
+        return estimate.tokens(len(self.raw) - self._media_excess)
+
     def edited(self, changes: Mapping[str, Any]) -> Body:
-        return JsonBody(jsontext.splice(self.raw, changes, self._members))
+        same_media = self._media_excess is not None and estimate.PROMPT_FIELDS.isdisjoint(changes)
+        return JsonBody(jsontext.splice(self.raw, changes, self._members), self._media_excess if same_media else None)
 
 
 def refuse_ambiguous(names: list[str]) -> None:

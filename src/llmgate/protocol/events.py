@@ -128,6 +128,8 @@ def _parse(raw: bytes) -> Event:
             data.append(value.removeprefix(b" "))
         elif field == b"event":
             name = value.strip().decode(errors="replace")
+        elif field in (b"error", b'{"error"'):  # Older llama.cpp has a field for it, and some proxies write bare JSON.
+            data, name = [value.strip() if field == b"error" else line], "error"
         has_id |= field == b"id"
     if has_id:  # Once OpenAI's SDK has seen an id, it fails on the next comment, and so on a heartbeat.
         raw = b"".join(line for line in raw.splitlines(keepends=True) if not line.startswith(b"id:"))

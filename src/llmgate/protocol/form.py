@@ -9,8 +9,8 @@ from msgspec import UNSET
 from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from llmgate.errors import invalid
-from llmgate.protocol import jsontext
-from llmgate.protocol.body import BYTES_PER_TOKEN, MEDIA_TOKENS, Body, refuse_ambiguous
+from llmgate.protocol import estimate, jsontext
+from llmgate.protocol.body import Body, refuse_ambiguous
 
 MOST_PARTS = 1000
 # `multipart` ends an unquoted value at its first `=` or `[`, which clients do put in boundaries and names.
@@ -69,7 +69,7 @@ class FormBody(Body):
         return int(text) if name == "n" and text.isdecimal() and len(text) < 20 else text
 
     def tokens(self) -> int:
-        return min(-(-len(self.raw) // BYTES_PER_TOKEN), MEDIA_TOKENS)
+        return min(estimate.tokens(len(self.raw)), estimate.MEDIA_TOKENS)
 
     def edited(self, changes: Mapping[str, Any]) -> Body:
         view = memoryview(self.raw)

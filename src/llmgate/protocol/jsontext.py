@@ -22,15 +22,16 @@ _MEMBERS = msgspec.json.Decoder(dict[_Key, Raw], dec_hook=operator.call)
 _OBJECTS = msgspec.json.Decoder(list[dict[str, Raw]])
 _VALUES = msgspec.json.Decoder(list[Raw])
 _BEFORE_VALUE = re.compile(rb'[\s,{]*+("(?:[^"\\]++|\\.)*+")\s*+:\s*+')
-_ESCAPE = re.compile(
-    rb"\\(?:u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|(u[dD][89a-fA-F][0-9a-fA-F]{2})|.)"
-)
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F][0-9a-fA-F]{2}")
+_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_UP_TO_A_LONE_SURROGATE = re.compile(rb"(?s:[^\\]++|%b|(?!%b)\\.){0,4096}" % (_PAIR, _SURROGATE.pattern))
 _NOT_BEFORE_A_VALUE = bytes(set(range(256)) - set(b",[{"))
 
 SMALL = 16 * 1024
 LARGE = 1024 * 1024
 MOST_DECODED = 8 * LARGE
 MOST_MEMBERS = 10_000
+_BYTES_FOR_A_VALUE = 32  # Prose has fewer commas than that.
 
 Json = dict[str, Any]
 encode = msgspec.json.Encoder().encode
@@ -115,7 +116,19 @@ def replace_at(raw: bytes, path: tuple[str, ...], value: Any) -> bytes:
 
 def replace_lone_surrogates(raw: bytes) -> bytes:
     """Puts U+FFFD for each half of a surrogate pair, as left by a client that cut a string in UTF-16."""
-    return _ESCAPE.sub(lambda escape: rb"\ufffd" if escape[1] else escape[0], raw)
+    repaired, position = bytearray(raw), 0
+    while position < len(raw):
+        # In steps, so that a thread that runs this lets the event loop in between.
+        skipped = _UP_TO_A_LONE_SURROGATE.match(raw, position)
+        assert skipped is not None
+        if skipped.end() > position:
+            position = skipped.end()
+        elif _SURROGATE.match(raw, position):
+            repaired[position : position + 6] = rb"\ufffd"
+            position += 6
+        else:
+            break  # A last backslash.
+    return bytes(repaired)
 
 
 def loads(raw: bytes) -> Any:
@@ -131,4 +144,14 @@ def loads(raw: bytes) -> Any:
 
 def few_values(raw: bytes | Raw) -> bool:
     """Whether a large text can be decoded without filling memory."""
-    return len(raw) <= MOST_DECODED and len(bytes(raw).translate(None, _NOT_BEFORE_A_VALUE)) <= LARGE // 2
+    return len(raw) <= MOST_DECODED and not dense(raw)
+
+
+def dense(raw: bytes | Raw) -> bool:
+    """Whether it may have so many values that they would take many times its size, once decoded."""
+    view, count = memoryview(raw), 0
+    for start in range(0, len(view) if len(view) > LARGE else 0, LARGE):
+        count += len(bytes(view[start : start + LARGE]).translate(None, _NOT_BEFORE_A_VALUE))
+        if count > max(LARGE // 2, len(view) // _BYTES_FOR_A_VALUE):
+            return True
+    return False

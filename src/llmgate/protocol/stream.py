@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.events import Event, Framer
@@ -16,7 +17,8 @@ class EventReader(Struct, eq=False):
     _meter: Meter
     _dialect: Dialect
     _shown_model: str = ""
-    _hides_usage: bool = False
+    _asked_usage_of: Body | None = None
+    """The client's body, if the gateway added a request for usage to it."""
 
     def feed(self, chunk: bytes) -> Sequence[Event]:
         """An empty chunk is the end. Raises `EventTooLargeError`."""
@@ -25,17 +27,25 @@ class EventReader(Struct, eq=False):
     def _for_the_client(self, received: list[Event]) -> list[Event]:
         meter, shown = self._meter, []
         for event in received:
-            if event.data is None:
+            if not (event.data or event.name == "error") or event.name == "ping":
                 shown.append(event)
                 continue
-            meter.see(event.data)
-            if meter.error or event.name == "error":
-                meter.error = meter.error or event.json() or "It gave no reason."
+            meter.see(received_data := event.data or b"")
+            if event.name == "error":
+                meter.error = (
+                    meter.error or event.json() or received_data.decode(errors="replace") or "It gave no reason."
+                )
+            elif meter.garbled and meter.marks_its_end:
+                meter.error = "its stream has an event that is not JSON"
+            if meter.error:
                 break
+            data: bytes | None = event.data
             if self._shown_model:
-                renamed = self._dialect.rename(event.data, self._shown_model)
-                event = event if renamed is event.data else event.with_data(renamed)
-            shown.append(event)
+                data = self._dialect.rename(received_data, self._shown_model)
+            if data and self._asked_usage_of is not None:
+                data = self._dialect.without_usage(data, self._asked_usage_of)
+            if data is not None:
+                shown.append(event if data is event.data else event.with_data(data))
             if meter.ended:
                 break
-        return self._dialect.without_usage(shown) if self._hides_usage else shown
+        return shown

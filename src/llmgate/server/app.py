@@ -17,13 +17,16 @@ from llmgate.config.settings import Settings
 from llmgate.errors import GatewayError, suggest
 from llmgate.headers import NO_HEADERS
 from llmgate.hooks.chain import Chain
+from llmgate.protocol import OPENAI
 from llmgate.reply import Reply
 from llmgate.request import new_call, new_id
 from llmgate.routes import Endpoint, ModelRoute, passthrough_route
-from llmgate.server import cors
+from llmgate.server import cors, local
 from llmgate.server.disconnect import DisconnectWatches
-from llmgate.server.request import request_headers
-from llmgate.server.response import HttpRequester
+from llmgate.server.memory import Memory
+from llmgate.server.request import request_headers, with_deadline
+from llmgate.server.requester import HttpRequester
+from llmgate.server.response import error_reply
 from llmgate.server.router import Router, normalise, own_path
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ class HttpApp:
     calls: InFlight
     watches: DisconnectWatches
     background: BackgroundTasks
+    memory: Memory
 
     def serve(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[object]:
         """Not a coroutine itself, since every chunk of a stream would pass through one more frame."""
@@ -56,7 +60,9 @@ class HttpApp:
         refusal, origin = None, None
         try:
             if settings.hosts:
-                cors.check_host(headers, settings.hosts)
+                local.check_host(headers, settings.hosts)
+            if not (settings.open or self.chain.authenticate or (endpoint and endpoint[0].access == "anyone")):
+                local.check_local(scope, headers, settings.hosts)
             if b"origin" in headers.raw or b"sec-fetch-site" in headers.raw:
                 origin = cors.foreign_origin(headers, method, settings.origins)
             if origin is not None:
@@ -68,19 +74,19 @@ class HttpApp:
 
         # An endpoint or an unknown path has a route too, which says the dialect of its errors.
         called, call_id = route or passthrough_route(path), new_id()
-        client = HttpRequester(self.watches, receive, send, headers, called.dialect, call_id, settings.timeouts.client)
+        client = HttpRequester(self.watches, receive, send, headers, called.dialect, call_id, settings, self.memory)
         call = new_call(self.gateway, call_id, called, headers, scope, client)
         if refusal is not None:
             return client.fail(refusal)
         if origin is not None and method == "OPTIONS":
-            return client.finish(Reply(200, NO_HEADERS))
+            return client.answer(Reply(200, NO_HEADERS))
         if endpoint is not None:
             return self._serve_endpoint(call, client, *endpoint, receive, send)
         if route is None:
             near = suggest(path, {known.path for known in router.gated.values()} | {"/v1/models"})
             return client.fail(GatewayError(404, f"There is no route {path[:200]!r}.{near}", code="route_not_found"))
         if method != "POST" and (route.gated or method not in _PASSTHROUGH_METHODS):
-            return client.fail(_wrong_method(route))
+            return client.fail(no_websocket() if b"sec-websocket-key" in headers.raw else _wrong_method(route))
         return self._serve_call(call, client)
 
     async def _serve_call(self, call: Call, client: HttpRequester) -> None:
@@ -94,6 +100,8 @@ class HttpApp:
                 await client.fail(error)
             except ClientDisconnect:
                 pass
+            finally:
+                client.close()
 
     async def _serve_endpoint(
         self, call: Call, client: HttpRequester, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send
@@ -110,11 +118,12 @@ class HttpApp:
         try:
             if endpoint.access != "anyone":
                 call = await pipeline.authenticate(self.chain, call)
+            client.caller = call.caller.name
             if endpoint.access == "admins":
                 _require_admin(call, authenticated=bool(self.chain.authenticate))
             scope.pop("starlette.exception_handlers", None)  # Our errors are ours to spell, not the host's.
             scope.update(app=self.gateway, user=call.caller, state={**scope.get("state", {}), "call": call})
-            await endpoint.route.handle(scope, receive, sending)
+            await endpoint.route.handle(scope, with_deadline(receive, self.settings.timeouts.upload), sending)
         except ClientDisconnect:
             pass
         except Exception as error:
@@ -123,6 +132,23 @@ class HttpApp:
             if isinstance(error, HTTPException):
                 error = GatewayError(error.status_code, error.detail, headers=error.headers)
             await client.fail(await pipeline.record_failure(self.chain, call, error))
+        finally:
+            client.close()
+
+
+async def refuse_websocket(scope: Scope, send: Send) -> None:
+    if "websocket.http.response" not in (scope.get("extensions") or {}):
+        return await send({"type": "websocket.close"})
+    reply = error_reply(no_websocket(), OPENAI)
+    await send(
+        {"type": "websocket.http.response.start", "status": reply.status, "headers": [*reply.headers.raw.items()]}
+    )
+    return await send({"type": "websocket.http.response.body", "body": reply.body})
+
+
+def no_websocket() -> GatewayError:
+    """This status makes Codex go on over HTTP at once."""
+    return GatewayError(426, "The gateway has no WebSockets. Send a POST.", code="no_websocket")
 
 
 def _require_admin(call: Call, *, authenticated: bool) -> None:

@@ -13,15 +13,6 @@ _EXPOSED = ", ".join(
 )
 
 
-def check_host(headers: Headers, hosts: tuple[str, ...]) -> None:
-    """With no key to ask for, a page that rebinds its own name to 127.0.0.1 is told apart only by `Host`."""
-    host = headers.get("host", "").lower()
-    name = host if host.endswith("]") else host.rpartition(":")[0] or host
-    if host and name.strip("[]") not in hosts:
-        message = f"The host name {name[:100]!r} is not this gateway's. List it in `hosts`, or turn on `auth`."
-        raise GatewayError(403, message, code="host_not_allowed")
-
-
 def foreign_origin(headers: Headers, method: str, origins: tuple[str, ...]) -> str | None:
     """The listed origin that a browser's request comes from, or None for our own. Any other is refused."""
     origin, site = headers.get("origin"), headers.get("sec-fetch-site")

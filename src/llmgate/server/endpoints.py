@@ -24,14 +24,19 @@ async def _one(request: Request) -> JSONResponse:
     entries = {entry["id"]: entry for entry in await call.gateway.models(call)}
     name = request.path_params["id"]
     # llama.cpp names a model by its file's path, whose leading slash does not survive in a URL.
-    if entry := entries.get(name) or entries.get(f"/{name}"):
-        return JSONResponse(_shown(entry))
+    for spelling in (name, f"/{name}"):
+        if entry := entries.get(spelling):
+            return JSONResponse(_shown(entry))
+    for entry in entries.values():  # Ollama takes `x` for `x:latest`, and so does whatever is put before its name.
+        before = entry["id"].removesuffix(entry["model"])
+        if call.caller.may_use(name) and name in (before + other for other in call.gateway.pool.names(entry["model"])):
+            return JSONResponse(_shown(entry | {"id": name}))
     raise UnknownModelError(name[:200])
 
 
 def _shown(entry: dict[str, Any]) -> dict[str, Any]:
     shown = {"id": entry["id"], "object": "model", "created": 0, "owned_by": "llmgate"}
-    if contexts := [backend.context for backend in entry["backends"] if backend.context]:
+    if contexts := [size for backend in entry["backends"] if (size := backend.context_for(entry["model"]))]:
         shown["context_length"] = max(contexts)
     return shown | {key: value for key, value in entry.items() if key not in ("model", "backends")}
 

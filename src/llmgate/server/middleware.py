@@ -23,11 +23,11 @@ class GatewayMiddleware:
         if scope["type"] == "lifespan":
             return await self._join_lifespan(scope, receive, send)
         path = own_path(scope)
-        if scope["type"] == "http" and path.startswith(f"{self.prefix}/"):
+        if path.startswith(f"{self.prefix}/") and path.strip("/"):  # The root of the site is always the host's.
             root = scope.get("root_path", "").rstrip("/") + self.prefix
             path = path.removeprefix(self.prefix)
             inner = {**scope, "root_path": root, "path": root + path}
-            if self.gateway.serves(inner, path):
+            if self.gateway.serves(inner | {"type": "http", "method": scope.get("method", "GET")}, path):
                 return await self.gateway(inner, receive, send)
         await self.app(scope, receive, send)
 

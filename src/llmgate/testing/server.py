@@ -23,6 +23,7 @@ from llmgate.testing.script import Answer, Received, Refusal
 Step = Answer | Refusal | str
 DEFAULT_ANSWER = "This is a simulated answer. No model was asked."
 _ROUTES = {route.path for route in MODEL_ROUTES} | {"/tokenize", "/api/show"}
+_PROBED = ("/props", "/api/version", "/health", "/ready", "/is_sleeping", "/is_paused")
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
@@ -96,11 +97,14 @@ class SimulatedServer:
         path, outcome = request.url.path, self._gatekeeper(request)
         if outcome is None and request.method == "GET" and (about := describe(self, path, request.url.query)):
             outcome = JSONResponse(about)
-        if outcome is None and request.method == "GET" and path in ("/props", "/api/version", "/health"):
+        if outcome is None and request.method == "GET" and path in _PROBED:
             outcome = Refusal(404, "File Not Found")
         if outcome is None:
             fields = json.loads(body) if body.lstrip().startswith(b"{") else {}
-            self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
+            if fields.get("_debug_render_only") and self.kind == "ollama":
+                return await JSONResponse(self._rendered(fields))(request.scope, request.receive, send)
+            if path != "/api/show" or "user-agent" in request.headers:
+                self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
             served = request.method == "POST" and path in _ROUTES
             outcome = await self._work(path, fields, send) if served else Refusal(404, "Not Found")
         if isinstance(outcome, Refusal):
@@ -110,6 +114,13 @@ class SimulatedServer:
             outcome = JSONResponse(error, outcome.status, outcome.headers)
         if outcome is not None:
             await outcome(request.scope, request.receive, send)
+
+    def _rendered(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Ollama drops messages from the front until the rest fits, but never the last."""
+        messages = [list(_words(message)) for message in fields["messages"]]
+        while len(messages) > 1 and sum(map(len, messages)) > self.context:
+            del messages[0]
+        return {"_debug_info": {"rendered_template": " ".join(map(" ".join, messages))}}
 
     def _gatekeeper(self, request: Request) -> Response | Refusal | None:
         if self.loading:

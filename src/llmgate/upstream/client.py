@@ -1,8 +1,9 @@
 """Makes requests to one backend, with its transport, credentials and timeouts."""
 
 import functools
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote_plus
@@ -21,6 +22,12 @@ from llmgate.upstream.transports.base import Transport, UpstreamRequest, Upstrea
 from llmgate.upstream.transports.direct import DirectTransport
 from llmgate.upstream.transports.sockets import tls_context
 
+_SMALL_REPLY = 64 * 1024
+_UUID = rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+_ACCOUNT_ID = re.compile(
+    rb"\b(?:org|proj)[-_][A-Za-z0-9]{6,}(?![-\w/])|\buser_[A-Za-z0-9]{20,}|\barn:aws[^\s\"\\]+"
+    rb"|\b(projects/|project_number:)[\w-]+|\b((?:organization|workspace|team|account)(?: id)?[ :(`']{1,3})%b" % _UUID
+)
 _QUERY_SAFE = "%&=+/?:@!$'()*,;[]"
 
 
@@ -46,9 +53,10 @@ class Target(Struct, frozen=True, kw_only=True):
 class UpstreamClient:
     """`acquire` and `release` surround each use, so that a retired client closes after its last one."""
 
-    def __init__(self, target: Target, defaults: Timeouts) -> None:
+    def __init__(self, target: Target, defaults: Timeouts, disconnected: Callable[[], None]) -> None:
+        """`disconnected` is called when no connection to the server is left, so that it could restart unseen."""
         self.target = target
-        self.transport = _transport(target)
+        self.transport = _transport(target, disconnected)
         self.users = 0
         self.retired = False
         self._locate = functools.lru_cache(64)(lambda path: target.address.locate(path).encode())
@@ -93,10 +101,10 @@ class UpstreamClient:
             await self.release()
 
     def redact(self, text: bytes) -> bytes:
-        """A backend's error may quote what we sent it."""
+        """A backend's error may quote what we sent it, or name the operator's account."""
         for secret in self.target.secrets:
             text = text.replace(secret.encode(), b"[hidden]")
-        return text
+        return _ACCOUNT_ID.sub(rb"\1\2[hidden]", text)
 
 
 def decoded(response: UpstreamResponse) -> UpstreamResponse:
@@ -104,7 +112,9 @@ def decoded(response: UpstreamResponse) -> UpstreamResponse:
     return _Inflated(response) if response.headers.get(b"content-encoding", b"").lower() in ENCODINGS else response
 
 
-async def read_whole(response: UpstreamResponse, timeouts: Timeouts, limit: int) -> bytes:
+async def read_whole(
+    response: UpstreamResponse, timeouts: Timeouts, limit: int, hold: Callable[[int], None] | None = None
+) -> bytes:
     chunks, size, timeout = [], 0, timeouts.first_byte
     while chunk := await response.read(timeout):
         chunks.append(chunk)
@@ -112,6 +122,8 @@ async def read_whole(response: UpstreamResponse, timeouts: Timeouts, limit: int)
         timeout = timeouts.silence
         if size > limit:
             raise too_large("its answer", limit, "reply_bytes")
+        if hold is not None and size > _SMALL_REPLY:
+            hold(len(chunk))
     return b"".join(chunks)
 
 
@@ -149,7 +161,7 @@ def _joined(clients: str, ours: str) -> str:
     return "&".join(filter(None, [*kept, ours]))
 
 
-def _transport(target: Target) -> Transport:
+def _transport(target: Target, disconnected: Callable[[], None]) -> Transport:
     choice = target.transport
     if target.app is not None:
         if not callable(target.app):
@@ -165,7 +177,7 @@ def _transport(target: Target) -> Transport:
         raise ConfigError('transport must be "direct" or "httpx".')
     tls = tls_context(target.ca_file) if target.address.scheme == "https" else None
     if choice == "direct" and target.proxy is None:
-        return DirectTransport(target.address, tls, target.socket)
+        return DirectTransport(target.address, tls, target.socket, disconnected)
     # Imported late: most gateways never need httpx, and it costs start-up time and memory.
     from llmgate.upstream.transports.httpx import HttpxTransport
 

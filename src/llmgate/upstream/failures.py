@@ -8,12 +8,20 @@ import time
 from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple
 
-from llmgate.errors import BackendError, Failure
+from llmgate.errors import BackendError, Failure, Retry
 from llmgate.protocol import jsontext
 
 _OUR_FAULT = {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL, errno.ENOBUFS, errno.ENOMEM}
 _PROXY_SAYS_REFUSED = re.compile(rb"connection[_ ]refused|ERR_CONNECT_FAIL 111", re.IGNORECASE)
 _LONGEST_MESSAGE = 2000
+_ADDRESS = re.compile(r"://|\d\.\d+\.\d+\.\d|:\d{2,5}\b")
+# What web frameworks say of a path that they do not have. Any other 404 is about a model, or a stored object.
+_NO_SUCH_PATH = re.compile(
+    r"(404:? )?(page |file |resource )?not found\.?$|it answered|unexpected endpoint|(invalid|unknown request) url"
+    r"|(route|cannot) (get|post)\b",
+    re.IGNORECASE,
+)
+_STATUS_OF_TYPE = {"overloaded_error": 503, "rate_limit_error": 429, "invalid_request_error": 400}
 
 
 class Wordings(NamedTuple):
@@ -22,6 +30,8 @@ class Wordings(NamedTuple):
     overflow: re.Pattern[str]
     no_such_model: re.Pattern[str]
     no_such_object: re.Pattern[str]
+    account: re.Pattern[str]
+    bad_request: re.Pattern[str]
 
 
 def connect_failure(error: BaseException) -> BackendError:
@@ -67,12 +77,13 @@ def status_failure(
         return BackendError(Failure.PATH, f"the proxy answered {status}")
     if 300 <= status < 400:
         return BackendError(Failure.MISCONFIGURED, f"it redirected ({status}), and redirects are not followed")
-    if isinstance(said, dict):
-        error = _classify(status, said.get("error") or said, body, wordings)
+    if isinstance(said, dict | list | str):
+        # The client gets only an object as it is, since SDKs look for the message in nothing else.
+        error = _classify(status, said, body if isinstance(said, dict) else None, wordings)
     else:
-        # Anything but a short line of text is some proxy's page, which may name addresses.
+        # A proxy's page, or its report of a failed connection, may name addresses.
         text = body.decode(errors="replace").strip()
-        shown = status < 500 and 0 < len(text) < 200 and "<" not in text
+        shown = text and "<" not in text and not (status >= 500 and _ADDRESS.search(text))
         error = _classify(status, text if shown else None, None, wordings)
     error.retry_after = _retry_after(headers)
     return error
@@ -80,31 +91,55 @@ def status_failure(
 
 def reported_failure(said: Any, wordings: Wordings) -> BackendError:
     """For an error inside an answer whose status was 200."""
-    code = said.get("code") if isinstance(said, dict) else None
-    kind = said.get("type") if isinstance(said, dict) else None
-    status = {"overloaded_error": 503, "rate_limit_error": 429, "invalid_request_error": 400}.get(str(kind), 502)
+    fields, message = _unwrapped(said)
+    status = _STATUS_OF_TYPE.get(str(fields.get("type")), 404 if _NO_SUCH_PATH.match(message) else 502)
+    code = fields.get("code")
     return _classify(code if type(code) is int and 400 <= code < 600 else status, said, None, wordings)
 
 
+def _unwrapped(said: Any) -> tuple[dict[str, Any], str]:
+    """The innermost object of an error, and its message. Gemini wraps it in a list, and FastAPI in `detail`."""
+    fields: dict[str, Any] = {}
+    for _ in range(5):
+        if isinstance(said, list) and said:
+            said = said[0]
+        elif isinstance(said, dict):
+            fields = said
+            inner = (said.get(key) for key in ("message", "error", "detail", "msg", "errors", "Message", "title"))
+            said = said["error"] if isinstance(said.get("error"), dict) else next(filter(None, inner), None)
+    place = ".".join(map(str, fields["loc"])) + ": " if isinstance(fields.get("loc"), list) else ""
+    return fields, f"{place}{said}"[:_LONGEST_MESSAGE] if said else ""
+
+
 def _classify(status: int, said: Any, body: bytes | None, wordings: Wordings) -> BackendError:
-    fields = said if isinstance(said, dict) else {"message": said}
-    message = str(fields.get("message") or fields.get("detail") or f"it answered {status}")[:_LONGEST_MESSAGE]
+    fields, message = _unwrapped(said)
+    message, summary = message or f"it answered {status}", f"it answered {status}"
     code = fields["code"] if isinstance(fields.get("code"), str) else None
-    summary = f"it answered {status}"
+    words = f"{fields.get('type')} {code} {message}"
+    bad_request = wordings.bad_request.search(words)
+    # Its own words are left out of these two, since they may quote our key or name our account.
     if status in (401, 402):
-        # Its own words may quote our key.
         return BackendError(Failure.MISCONFIGURED, f"it refused the gateway's credentials ({status})")
-    no_route = status == 404 and not wordings.no_such_object.search(message)
-    if no_route or (status == 400 and wordings.no_such_model.search(message)):
-        summary = f"it has no such model or route ({status})"
+    if (account := status < 500 and wordings.account.search(words)) or (status == 403 and not bad_request):
+        cause = f": {account[0].lower()}" if account else ""
+        return BackendError(Failure.MISCONFIGURED, f"it refused the gateway's account ({status}{cause})")
+    if status in (405, 501) or (status == 404 and _NO_SUCH_PATH.match(message)):
+        summary = f"it has no such route ({status})"
+        error = BackendError(Failure.NO_ROUTE, f"{summary}: {message}", code="route_not_found")
+    elif (status == 404 and not (bad_request or wordings.no_such_object.search(message))) or (
+        status == 400 and wordings.no_such_model.search(message)
+    ):
+        summary = f"it has no such model ({status})"
         error = BackendError(Failure.MISCONFIGURED, f"{summary}: {message}")
     elif status == 408:
         error = BackendError(Failure.MISCONFIGURED, message)
     elif status in (429, 503, 529):
         error = BackendError(Failure.BUSY, message, status=status, code=code, body=body)
-    elif wordings.overflow.search(f"{fields.get('type')} {code} {message}"):
-        summary = "the prompt is too long for its context"
+    elif wordings.overflow.search(words):
+        summary, status = "the prompt is too long for its context", status if status < 500 else 400
         error = BackendError(Failure.OVERFLOW, message, status=status, code="context_length_exceeded", body=body)
+    elif status >= 500 and bad_request:  # Another server may have what this one lacks, such as a model that sees.
+        error = BackendError(Failure.REJECTED, message, code=code, retry=Retry.OTHER_BACKEND | Retry.OTHER_MODEL)
     else:
         failure = Failure.SERVER if status >= 500 else Failure.REJECTED
         error = BackendError(failure, message, status=status, code=code, body=body)

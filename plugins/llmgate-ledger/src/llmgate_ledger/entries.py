@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from llmgate import Attempt, Call, Usage
+from llmgate import Attempt, Call, Failure, Record, Usage
+from llmgate_ledger import money
 from llmgate_ledger.pricing import Policy, Pricing, only_model
 
 _LONGEST_NAME = 400
@@ -34,7 +35,10 @@ class AttemptCost(Struct, frozen=True, array_like=True):
 
 
 class Entry(Struct, frozen=True, array_like=True):
-    """One call, as the spool holds it. A change here, in `AttemptCost` or in `Policy` needs a new `spool.FORMAT`."""
+    """One call, as the spool holds it.
+
+    A change here, in `AttemptCost` or in `Policy` needs a new `spool.FORMAT`, unless it adds an optional last field.
+    """
 
     id: str
     caller: str
@@ -44,11 +48,13 @@ class Entry(Struct, frozen=True, array_like=True):
     model: str
     outcome: str
     attempts: list[AttemptCost]
+    forgiven: int = 0
+    """The cost of work that was lost to a fault, or reported beyond the cap."""
 
 
 def entry_of(call: Call, outcome: str, pricing: Pricing, billable: Billable | None) -> Entry:
     record, caller = call.record, call.caller.name
-    attempts = [_attempt_cost(call, each, pricing, billable, free=outcome == "failed") for each in record.attempts]
+    costs = [_attempt_cost(call, each, pricing, billable, _is_free(record, outcome, each)) for each in record.attempts]
     return Entry(
         record.id,
         storable(caller),
@@ -57,32 +63,41 @@ def entry_of(call: Call, outcome: str, pricing: Pricing, billable: Billable | No
         storable(record.path),
         storable(call.gateway.pool.names(record.model)[0]),
         outcome,
-        attempts,
+        [cost for cost, _ in costs],
+        min(sum(forgiven for _, forgiven in costs), money.LARGEST),
     )
 
 
+def _is_free(record: Record, outcome: str, attempt: Attempt) -> bool:
+    """The caller pays for what it received or caused. Only work that was lost to a fault is free."""
+    if attempt.outcome == "failed":
+        return not (record.by_caller and attempt.failure in (Failure.REJECTED, Failure.OVERFLOW))
+    received = record.stream and record.first_event is not None and attempt.outcome == "ok"
+    return outcome == "failed" and not (record.by_caller or received)
+
+
 def _attempt_cost(
-    call: Call, attempt: Attempt, pricing: Pricing, billable: Billable | None, *, free: bool
-) -> AttemptCost:
+    call: Call, attempt: Attempt, pricing: Pricing, billable: Billable | None, free: bool
+) -> tuple[AttemptCost, int]:
+    """With the part of its cost that is forgiven."""
     pool = call.gateway.pool
     served = attempt.model or only_model(b for b in pool if b.name == attempt.backend)
     names = pool.names(served)
     prompt, estimated = attempt.usage.prompt_tokens, attempt.usage.estimated
     cached = min(attempt.usage.cached_tokens, prompt)
-    # The estimate goes by the answer's size, and a vector or an image is not made of tokens.
-    output = 0 if estimated and not call.generates else attempt.usage.completion_tokens
-    rate = None if free or attempt.outcome == "failed" else pricing.rate(*names)
+    output, rate = attempt.usage.completion_tokens, pricing.rate(*names)
     # The backend reports the usage, and its owner may profit from a higher count.
     answers = call.most_answers
     cap = billable(served, attempt.task) if billable else None
     allowed = cap * answers if cap and answers is not None else output
-    cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate else 0
+    cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate and not free else 0
+    forgiven = rate.cost(Usage(prompt, output, cached)) - cost if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.
         for member, owner, weight in attempt.shares or [(attempt.backend, None, 1)]
     ]
     backend, model, task = storable(attempt.backend), storable(names[0]), attempt.task and storable(attempt.task)
-    return AttemptCost(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task)
+    return AttemptCost(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task), forgiven
 
 
 def storable(name: str) -> str:

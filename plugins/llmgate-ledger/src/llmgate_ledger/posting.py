@@ -45,7 +45,7 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
         due = _due(entry, paid)
         charged = _charge(locked[entry.caller], entry, sum(due))
         amounts = due if charged == sum(due) else money.split(charged, due)
-        entry_rows.append(_entry_row(entry, charged, waived=min(sum(due) - charged, money.LARGEST)))
+        entry_rows.append(_entry_row(entry, charged, waived=min(sum(due) - charged + entry.forgiven, money.LARGEST)))
         share_rows.extend(_share_rows(entry, amounts))
         for attempt, amount in zip(entry.attempts, amounts, strict=True):
             if attempt.task is not None:

@@ -15,6 +15,6 @@ BUILT_IN: dict[str, ServerKind] = {
 
 def all_wordings(kinds: Iterable[ServerKind]) -> Wordings:
     """Every kind's wordings apply to every backend, since a proxy passes on the words of the server behind it."""
-    rows = [(kind.overflow_wordings, kind.no_such_model_wordings, kind.no_such_object_wordings) for kind in kinds]
+    rows = [[getattr(kind, f"{name}_wordings") for name in Wordings._fields] for kind in kinds]
     patterns = ("|".join(wording for own in column for wording in own) or "(?!)" for column in zip(*rows, strict=True))
     return Wordings(*(re.compile(pattern, re.IGNORECASE) for pattern in patterns))

@@ -29,8 +29,10 @@ class ServerKind:
     # What it does with a request.
     paths: ClassVar[Collection[str]] = COMMON_PATHS
     ignored_fields: ClassVar[Collection[str]] = ()
+    unsupported_fields: ClassVar[Mapping[str, Collection[str]]] = {}
     refuses_two_caps: ClassVar[bool] = False
     refuses_cap_past_context: ClassVar[bool] = False
+    cuts_long_prompts: ClassVar[bool] = False
     continuation_fields: ClassVar[Mapping[str, Any] | None] = None
     tokenize_field: ClassVar[str] = "prompt"
 
@@ -41,11 +43,17 @@ class ServerKind:
     overflow_wordings: ClassVar[Sequence[str]] = ()
     no_such_model_wordings: ClassVar[Sequence[str]] = ()
     no_such_object_wordings: ClassVar[Sequence[str]] = ()
+    account_wordings: ClassVar[Sequence[str]] = ()
+    bad_request_wordings: ClassVar[Sequence[str]] = ()
 
     def has_route(self, route: ModelRoute) -> bool:
         if route.kinds is not None:
             return self.name in route.kinds
         return route.path in self.paths or not any(route is built_in for built_in in MODEL_ROUTES)
+
+    async def ping(self, probe: Probe) -> None:
+        """Raises `BackendError` unless the server can serve a call now."""
+        await probe.fetch(self.ping_path)
 
     async def detect(self, probe: Probe) -> bool:
         """Whether the server is of this kind. It is asked only if `owned_by` matched no kind."""

@@ -16,7 +16,13 @@ class LlamaCpp(ServerKind):
     echoes_model = False  # It takes any name, and answers with its own, often a file's path.
     streams_usage_unasked = True  # In its timings. Asking would move them to a chunk that the client never sees.
     plain_usage_covers_all_choices = False
-    overflow_wordings = ("exceed_context_size",)
+    unsupported_fields = {"/v1/responses": ("conversation",)}
+    overflow_wordings = ("exceed_context_size", r"input \(\d+ tokens\) is too large to process")
+    # It answers 500 for whatever its parsers and templates throw.
+    bad_request_wordings = (
+        r"(image|audio|video) input is not supported|failed to (parse (tools|messages|grammar)|load image)",
+        r"\[json\.exception\.(type_error|out_of_range)|requires --jinja|jinja exception|raise_exception",
+    )
     no_such_model_wordings = (r"""model (name=)?('[^']*' |"[^"]*" |\S+ )?(is )?not (found|loaded)""",)
 
     async def detect(self, probe: Probe) -> bool:
@@ -31,19 +37,21 @@ class LlamaCpp(ServerKind):
         if props.get("role") != "router":
             return {"aliases": aliases, "slots": least([props.get("total_slots")]), "context": _context(props)}
         states = {entry["id"]: (entry.get("status") or {}).get("value") for entry in models}
-        slots, contexts = dict(probe.backend.model_slots), []
+        slots, contexts = dict(probe.backend.reported_model_slots), dict(probe.backend.model_contexts)
         for model in (model for model, state in states.items() if state == "loaded"):
             # Without autoload=false, a GET loads the model.
             own = await probe.get(f"/props?model={quote(model, safe='')}&autoload=false")
             slots[model] = least([own.get("total_slots")]) or 1
-            contexts.append(_context(own))
+            if context := _context(own):
+                contexts[model] = context
         return {
             "aliases": aliases,
             "on_demand": True,
             "max_models": least([props.get("max_instances")]) or max(len(models), 1),
             "loaded": frozenset(model for model, state in states.items() if state in ("loaded", "loading", "sleeping")),
             "model_slots": slots,
-            "context": least(contexts) or probe.backend.context,
+            "model_contexts": contexts,
+            "context": least(contexts.values()),
         }
 
 

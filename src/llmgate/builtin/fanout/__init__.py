@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from llmgate import Backend, Call, CallNext, Reply, Replying, Stage, fan_out, hookimpl, without_overflow
-from llmgate.builtin.fanout.parts import Part, Splitter
-from llmgate.protocol import OPENAI, SSE, Event, assemble_completion
+from llmgate.builtin.fanout.parts import STREAMED, Part, Splitter
+from llmgate.protocol import OPENAI, SSE, Event, assemble_completion, usage_object
 
 
 class Fanout:
@@ -25,8 +25,14 @@ class Fanout:
         part: Part | None = call.notes.get("fanout")
         if part is None:
             return backends
-        # A ballot's first part picks its backend, and may pick again only while no other part can be served there.
-        if (pinned := part.splitter.pinned) and (call.claim.group is None or (part.splitter.parts > 1 and pinned.live)):
+        # A ballot's first part picks its backend. It moves only if that is gone, or no other part can be served there.
+        pinned = part.splitter.pinned
+        if (
+            pinned
+            and pinned.live
+            and pinned in call.gateway.pool
+            and (call.claim.group is None or part.splitter.parts > 1)
+        ):
             backends = [backend for backend in backends if backend is pinned]
         share = math.ceil(part.splitter.count / (1 if call.claim.group else len(without_overflow(backends)) or 1))
         ignores_n = any("n" in backend.server_kind.ignored_fields for backend in backends)
@@ -36,8 +42,8 @@ class Fanout:
     @hookimpl
     def attempt(self, call: Call, call_next: CallNext) -> Replying:
         part: Part | None = call.notes.get("fanout")
-        if part is None or call.lease is None:
-            return call_next(call)
+        if call.lease is None or part is None:
+            return _counted(call, call_next) if call.claim.slots > 1 and _counts_only_one(call) else call_next(call)
         assigned = part.splitter.assign(part, call, call.lease)
         return _read_whole(assigned, call_next) if assigned.stream and not call.stream else call_next(assigned)
 
@@ -62,6 +68,19 @@ async def _read_whole(call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
     async with call_next(call) as reply:
         events = [event async for event in reply.events()]
         yield reply.with_json(assemble_completion(events)) if events else reply
+
+
+def _counts_only_one(call: Call) -> bool:
+    """llama.cpp's plain answer to several prompts reports the usage of the first alone."""
+    plain = call.metered and not call.stream and call.route.dialect is OPENAI
+    return plain and call.lease is not None and not call.lease.backend.server_kind.plain_usage_covers_all_choices
+
+
+@asynccontextmanager
+async def _counted(call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+    async with _read_whole(call.with_fields(**STREAMED), call_next) as reply:
+        pass  # Its usage is known once the attempt has ended.
+    yield reply.with_json(reply.json() | {"usage": usage_object(reply.attempt.usage)}) if reply.attempt else reply
 
 
 async def _events(

@@ -1,11 +1,12 @@
 """Makes one completion, or one stream, of the answers to a call's parts."""
 
+import json
 from typing import Any
 
 from llmgate import Usage
-from llmgate.protocol import DONE, Event, choices_of, usage_object
+from llmgate.protocol import DONE, OPENAI, Event, choices_of, usage_object
 
-_IDENTITY = ("id", "object", "created", "model", "system_fingerprint")
+_IDENTITY = ("id", "object", "created", "model", "system_fingerprint", "service_tier")
 
 
 class Merger:
@@ -18,6 +19,7 @@ class Merger:
         self._announced = 0
         self._has_role: set[int] = set()
         self._usage: Usage | None = None
+        self._reported: list[Any] = []
 
     def add_completion(self, completion: dict[str, Any], indexes: range) -> int:
         """Returns how many choices it had, since a server may ignore `n`."""
@@ -37,19 +39,24 @@ class Merger:
             # The SDK's stream helper needs choices to first appear in order, so lower ones are opened empty.
             while self._announced < index:
                 blank = {"delta": {"role": "assistant"}} if self._chat else {"text": ""}
-                events.append(self._event({"index": self._announced, **blank, "finish_reason": None}))
+                events.append(self._event({"index": self._announced, **blank, "logprobs": None, "finish_reason": None}))
             events.append(self._event(self._placed(choice, index, chunk)))
         return events
 
-    def add_usage(self, usage: Usage) -> None:
-        """The prompt counts once, however many servers read it."""
-        old = self._usage or Usage(usage.prompt_tokens, 0, usage.cached_tokens)
-        completion = old.completion_tokens + usage.completion_tokens
-        self._usage = Usage(old.prompt_tokens, completion, old.cached_tokens, old.estimated or usage.estimated)
+    def add_usage(self, usage: Usage, reported: object) -> None:
+        """The prompt counts once, however many servers read it. `reported` is the part's own usage object."""
+        if self._usage is None:
+            own = OPENAI.usage_of(json.dumps({"usage": reported}).encode())  # llama.cpp reads it for each choice.
+            once = own if own.prompt_tokens else usage
+            self._usage = Usage(once.prompt_tokens, 0, once.cached_tokens)
+        elif isinstance(reported, dict):
+            reported = {key: value for key, value in reported.items() if not key.startswith("prompt_")}
+        self._usage += Usage(0, usage.completion_tokens, 0, usage.estimated, usage.reasoning_tokens)
+        self._reported.append(reported)
 
     def completion(self) -> dict[str, Any]:
         choices = [self._choices[index] for index in sorted(self._choices)]
-        return {**(self._head or {}), "choices": choices, "usage": usage_object(self._usage or Usage())}
+        return {**(self._head or {}), "choices": choices, "usage": usage_object(self._usage or Usage(), self._reported)}
 
     def closing_events(self, *, include_usage: bool) -> list[Event]:
         return [Event.sse(self.completion()), DONE] if include_usage else [DONE]

@@ -12,6 +12,7 @@ from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError
 from llmgate.builtin.fanout.merge import Merger
 from llmgate.protocol import CHAT, Event, choices_of, completion_events
 
+STREAMED: dict[str, Any] = {"stream": True, "stream_options": {"include_usage": True}}
 _LLAMA_RANDOM_SEED = -1
 
 
@@ -78,17 +79,18 @@ class Splitter:
         self._unassigned.give_back(part.indexes)
         part.indexes = self._unassigned.take(lease.slots)
         self._started = True
-        if call.claim.group is not None:
+        if self._call.claim.group is not None:
             self.pinned = lease.backend
         if self._unbound is part:
             self._unbound = None
         self.start_next()
-        fields: dict[str, Any] = {"n": len(part.indexes)}
+        fields: dict[str, Any] = {"n": len(part.indexes)} if len(part.indexes) > 1 else {}  # Some refuse any `n`.
         if type(seed := call.get("seed")) is int and seed != _LLAMA_RANDOM_SEED:
-            fields["seed"] = seed + part.indexes[0]
-        if call.stream or (len(part.indexes) > 1 and not lease.backend.server_kind.plain_usage_covers_all_choices):
-            fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        return call.without("n_cmpl").with_fields(**fields)
+            fields["seed"] = _seed(seed, part.indexes)
+        kind = lease.backend.server_kind
+        if not call.stream and len(part.indexes) > 1 and not kind.plain_usage_covers_all_choices:
+            fields |= STREAMED
+        return call.without("n", "n_cmpl").with_fields(**fields)
 
     async def results(self) -> AsyncIterator[list[Event]]:
         """Merged events, until every choice is in. A part's final failure is raised here."""
@@ -105,8 +107,8 @@ class Splitter:
                 if self._unbound is part:  # A plugin further in answered, with no backend.
                     self._unbound = None
                 self.first_reply, answering = self.first_reply or reply, True
-                made = await self._collect(reply, part.indexes)
-            self.merger.add_usage(reply.attempt.usage if reply.attempt else Usage())
+                made, reported = await self._collect(reply, part.indexes)
+            self.merger.add_usage(reply.attempt.usage if reply.attempt else Usage(), reported)
         except Exception as error:
             if answering or len(part.indexes) == 1 or not _refuses_several(error):
                 return await self._results.put(error)
@@ -118,8 +120,10 @@ class Splitter:
         if not self._missing:
             await self._results.put(None)
 
-    async def _collect(self, reply: Reply, indexes: range) -> int:
+    async def _collect(self, reply: Reply, indexes: range) -> tuple[int, object]:
+        """Returns how many choices the part made, and the usage that it reported."""
         completion = Event(b"", reply.body).json() or {} if reply.stream is None else {}
+        reported = completion.get("usage")
         if not self._call.stream:
             made = self.merger.add_completion(completion, indexes)
         else:
@@ -127,13 +131,23 @@ class Splitter:
             whole = reply if reply.stream is not None else reply.with_events(completion_events(completion))
             async for event in whole.events():
                 if chunk := event.json():
+                    reported = chunk.get("usage") or reported
                     seen.update(choice.get("index", 0) for choice in choices_of(chunk))
                     if events := self.merger.add_chunk(chunk, indexes):
                         await self._results.put(events)
             made = len(seen.intersection(range(len(indexes))))
         if not made:
             raise GatewayError(502, "A backend's answer has no choices.", code="backend_server")
-        return made
+        return made, reported
+
+
+def _seed(seed: int, indexes: range) -> int:
+    """That of the first choice. The server adds to it for the others, and all must stay within what it takes."""
+    limit = next((top for top in (2**31, 2**32 - 1, 2**63) if seed < top), None)
+    moved = seed + indexes[0]
+    if limit is not None and moved + len(indexes) > limit:
+        moved = indexes[0]
+    return 2**30 if moved == _LLAMA_RANDOM_SEED else moved
 
 
 def _refuses_several(error: Exception) -> bool:

@@ -54,8 +54,7 @@ class Slots:
         if not claim.slots:
             backend = backends[0]
             # On a server that loads on demand, even counting tokens can unload a model.
-            loads = backend.on_demand and call.model and call.route.loads_model
-            if not (loads and backend.canonical_name(call.model) not in backend.loaded):
+            if not (call.model and call.route.loads_model and backend.must_load(call.model)):
                 return nullcontext(Lease(backend, 0, claim.reasons.get(backend.name, "its turn")))
         if limits is not self._driver.limits:
             self._driver.use_limits(limits)

@@ -79,7 +79,7 @@ class ModelCapacity:
 
     def must_swap(self, waiter: Waiter) -> bool:
         backend = self._backend
-        if not backend.on_demand:
+        if not backend.on_demand or backend.canonical_name(waiter.model) in backend.remote_models:
             return False
         if backend.loaded is not self._reported:
             self._reported = backend.loaded
@@ -98,7 +98,7 @@ class ModelCapacity:
         return bool(idle) and all(min(idle) <= self._began[name] for name in self._busy)
 
     def take(self, waiter: Waiter, now: float) -> None:
-        if (model := waiter.counted_as) is not None:
+        if (model := waiter.counted_as) is not None and model not in self._backend.remote_models:
             if self.must_swap(waiter):
                 self._make_room(1)
             self._began[model] = now
@@ -106,7 +106,7 @@ class ModelCapacity:
             self._busy[model] += 1
 
     def release(self, waiter: Waiter, now: float) -> None:
-        if (model := waiter.counted_as) is not None:
+        if (model := waiter.counted_as) is not None and model in self._busy:
             self._ended[model] = now
             self._busy -= Counter([model])
 

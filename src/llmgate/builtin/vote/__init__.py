@@ -22,7 +22,7 @@ from llmgate import (
     invalid,
 )
 from llmgate.builtin.vote.ballots import Ballot, Poll
-from llmgate.builtin.vote.compare import frozen, meaning
+from llmgate.builtin.vote.compare import frozen, is_empty, meaning
 from llmgate.protocol import OPENAI, completion_events, usage_object
 
 HEADER, _FIELD = "x-llmgate-redundancy", "redundancy"
@@ -44,7 +44,7 @@ class Vote:
         compare: Any = None,
         distinct: bool = False,
         wait: Literal["decided", "all"] = "decided",
-        require: Literal["plurality", "majority"] = "plurality",
+        require: Literal["plurality", "majority"] = "majority",
     ) -> None:
         self._models = models or {}
         self._distinct = distinct
@@ -60,7 +60,11 @@ class Vote:
     def rewrite(self, call: Call) -> Call:
         size = self._redundancy(call)
         call = call.without(_FIELD)
-        return call if size == 1 else call.with_claim(copies=call.claim.copies * size).with_notes(ballots=size)
+        if call.requested_route is _REQUEST_CHAT and "prompt" in call.body and "messages" not in call.body:
+            call = call.with_route(_REQUEST_TEXT)
+        if size == 1:
+            return call.with_notes(ballots=1) if HEADER in call.headers else call
+        return call.with_claim(copies=call.claim.copies * size).with_notes(ballots=size)
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
@@ -73,18 +77,23 @@ class Vote:
         asked = call.get(_FIELD)
         if asked is None and (header := call.headers.get(HEADER)) is not None:
             asked = int(header) if re.fullmatch(r"[0-9]{1,9}", header.strip()) else header
-        if call.route.dialect is not OPENAI:
-            if asked is not None:
-                raise invalid(f"A vote is served for chat completions and completions, not for {call.path}.", _FIELD)
-            return 1
         if call.requested_route is _REQUEST_CHAT and call.stream:
             raise invalid("/v1/request does not stream. To stream, send `redundancy` to /v1/chat/completions.", _FIELD)
-        if asked is None:
+        by_default = asked is None
+        if asked is None and call.generates:
             names = (call.requested_model, *call.gateway.pool.names(call.model)) if self._models else ()
             defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
             asked = next(defaults, _REQUEST_SIZE if call.requested_route is _REQUEST_CHAT else 1)
+        if asked is None:
+            return 1
         if type(asked) is not int or asked < 1:
             raise invalid("`redundancy` must be a positive integer.", _FIELD)
+        if asked > 1 and call.route.dialect is not OPENAI:
+            why = f"Calls for {call.requested_model!r} are votes here, and a" if by_default else "A"
+            remedy = f"Use one of those, or send `{HEADER}: 1` for a single answer."
+            raise invalid(
+                f"{why} vote is served for chat completions and completions, not for {call.path}. {remedy}", _FIELD
+            )
         if asked * call.choices > (limit := call.gateway.limits.choices):
             raise invalid(f"`n` times `redundancy` is above {limit} (limits.choices).", _FIELD, code="limit_exceeded")
         return asked
@@ -99,27 +108,33 @@ class Vote:
 
         # A plain ballot can be retried however late it fails.
         ballots = call.without("stream", "stream_options")
-        if show_all and "prompt" in call.body and "messages" not in call.body:
-            ballots = ballots.with_route(_REQUEST_TEXT)
+        pool = call.gateway.pool
+        having = sum(backend.serves(call.model) or not backend.models_known for backend in pool)
+        if self._distinct and 0 < having < size:
+            message = f"The call needs {size} different backends, and the model has {having}."
+            raise invalid(message, _FIELD, code="too_few_backends")
         await poll.run(ballots, call_next, distinct=self._distinct, enough=enough)
 
         result = call.record.notes["vote"] = _result(call, poll)
         score = f"{len(tally.winners)}/{size}"
         headers = {"x-llmgate-vote": score, "x-llmgate-vote-backends": str(result["backends"])}
         answered = [ballot for ballot in poll.ballots if ballot.completion is not None]
-        if not answered:
-            raise next((b.error for b in poll.ballots if b.error), _split(score, headers))
-        if self._majority and not tally.has_majority:
-            raise _split(score, headers)
-        winner = poll.ballots[tally.winners[0]] if tally.winners else answered[0]
+        errors = [ballot.error for ballot in poll.ballots if ballot.error]
+        if errors and not answered:
+            raise errors[0]
+        decided = tally.has_majority if self._majority else tally.has_plurality
+        if not (decided or show_all):
+            raise _split(score, headers, len(errors), lost=2 * (len(tally.winners) + len(errors)) > size)
+        winner = poll.ballots[tally.winners[0]] if decided else answered[0]
         assert winner.reply is not None and winner.completion is not None
-        completion = winner.completion | {"usage": usage_object(call.record.usage)}
-        if call.stream or call.client.started:
+        reported = [(ballot.completion or {}).get("usage") for ballot in answered]
+        completion = winner.completion | {"usage": usage_object(call.record.usage, reported)}
+        if call.stream or call.client.started or call.claim.task:  # The headers may not reach the client.
             completion["llmgate"] = {"vote": score, "backends": result["backends"]}
         reply = winner.reply.with_headers(headers)
         if show_all:
-            responses = [_shown(ballot) for ballot in poll.ballots]
-            yield reply.with_json({"redundancy": size, "majority_response": completion, "responses": responses})
+            responses, majority = [_shown(ballot) for ballot in poll.ballots], completion if decided else None
+            yield reply.with_json({"redundancy": size, "majority_response": majority, "responses": responses})
         elif call.stream:
             yield reply.with_events(completion_events(completion, include_usage=call.wants_usage))
         else:
@@ -127,13 +142,15 @@ class Vote:
 
 
 def _result(call: Call, poll: Poll) -> dict[str, Any]:
+    """An empty answer has no say, but where others have one, its server is at fault and is named."""
     winners = poll.tally.winners
+    others = [ballot for number, ballot in enumerate(poll.ballots) if number not in winners]
     return {
         "asked": len(poll.ballots),
         "agreed": len(winners),
         "backends": len({attempt.backend for attempt in call.record.attempts if attempt.outcome != "failed"}),
         "winners": [poll.ballots[number].backend for number in winners],
-        "dissenters": [b.backend for number, b in enumerate(poll.ballots) if b.counted and number not in winners],
+        "dissenters": [b.backend for b in others if b.counted or (winners and b.completion and is_empty(b.completion))],
         "abstained": len(poll.ballots) - poll.tally.pending - sum(ballot.counted for ballot in poll.ballots),
     }
 
@@ -160,6 +177,14 @@ def _comparer(extract: str | None, compare: Any) -> Callable[[dict[str, Any]], H
     return lambda completion: frozen(function(completion))
 
 
-def _split(score: str, headers: dict[str, str]) -> GatewayError:
-    message = f"The vote found no majority: the most ballots that agreed were {score}."
-    return GatewayError(502, message, code="no_majority", headers=headers | {"x-should-retry": "false"})
+def _split(score: str, headers: dict[str, str], failed: int, *, lost: bool) -> GatewayError:
+    """The vote was `lost` to the servers' faults if the ballots that failed could have decided it."""
+    failures = f", and {failed} failed" if failed else ""
+    message = (
+        f"The vote found no majority: the most ballots that agreed were {score}{failures}. "
+        "Send temperature 0, or have the operator set `extract` to compare less of each answer, "
+        'or `require = "plurality"`.'
+    )
+    error = GatewayError(502, message, code="no_majority", headers=headers | {"x-should-retry": "false"})
+    error.by_caller = not (failed and lost)
+    return error

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Reply, fan_out
+from llmgate.builtin.vote.compare import is_empty
 from llmgate.builtin.vote.tally import Tally
 
 logger = logging.getLogger("llmgate")
@@ -66,7 +67,8 @@ class Poll:
     def _count(self, number: int) -> None:
         ballot, answer = self.ballots[number], None
         try:
-            answer = self._compare(ballot.completion or {})
+            if ballot.completion and not is_empty(ballot.completion):
+                answer = self._compare(ballot.completion)
         except Exception as error:
             logger.warning("A ballot from %r abstains: `compare` raised %s.", ballot.backend, type(error).__name__)
             self._fault = error

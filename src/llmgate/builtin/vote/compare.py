@@ -12,13 +12,19 @@ _FENCED = re.compile(r"\A```(?:json)?\s*(.*?)```\Z", re.DOTALL)
 
 
 def meaning(completion: dict[str, Any], extract: re.Pattern[str] | None = None) -> Hashable | None:
-    """None where there is nothing to vote on: the answer is nonsense or only reasoning, or `extract` finds nothing."""
+    """None if the answer is empty, nonsense or only reasoning, or if `extract` finds nothing in it."""
     try:
         choices = [_choice(choice, extract) for choice in completion["choices"]]
         hash(tuple(choices))
     except (TypeError, AttributeError, RecursionError):
         return None
     return None if None in choices else tuple(choices)
+
+
+def is_empty(completion: dict[str, Any]) -> bool:
+    """Whether it says nothing at all, not even reasoning."""
+    said = [choice.get("message") or {"text": choice.get("text")} for choice in completion["choices"]]
+    return not any(str(value or "").strip() for one in said for key, value in one.items() if key != "role")
 
 
 def frozen(value: Any) -> Hashable:
@@ -39,8 +45,8 @@ def _choice(choice: dict[str, Any], extract: re.Pattern[str] | None) -> Hashable
     text = _REASONING.sub("", str(content)).strip()
     functions = [call.get("function") or call.get("custom") or {} for call in message.get("tool_calls") or ()]
     calls = tuple((f.get("name"), _by_value(f.get("arguments", f.get("input")) or "{}")) for f in functions)
-    if not (text or calls) and (message.get("reasoning_content") or message.get("reasoning") or str(content).strip()):
-        return None  # It never got to an answer. One that says nothing at all is counted, so that its server is named.
+    if not (text or calls):
+        return None
     if extract is not None and not calls:
         found = [*extract.finditer(text)]
         if not found:
@@ -55,6 +61,8 @@ def _by_value(text: Any) -> Hashable:
         return "json", frozen(text)
     fenced = _FENCED.match(text)
     try:
-        return "json", frozen(loads((fenced[1] if fenced else text).encode()))
+        value = loads((fenced[1] if fenced else text).encode())
+        # 3.1 and 3.10 may be versions, and two long decimals may round to one float.
+        return ("text", text) if isinstance(value, float) else ("json", frozen(value))
     except (ValueError, RecursionError):
         return "text", text

@@ -18,24 +18,24 @@ class Tally:
 
     @property
     def winners(self) -> list[int]:
-        """The largest group's ballots, in the order that they came. A tie goes to the group that was first."""
+        """The largest group's ballots, in the order that they came."""
         return max(self._groups.values(), key=len, default=[])
 
     @property
     def has_majority(self) -> bool:
         return 2 * len(self.winners) > self.asked
 
+    @property
+    def has_plurality(self) -> bool:
+        """A tie is none: the quicker answer is no likelier to be right."""
+        return len(self.winners) > self._runner_up()
+
     def decided(self, *, majority: bool = False) -> bool:
         """Whether the outcome is the same however the pending ballots fall."""
-        winners = self.winners
-        if not self.pending:
-            return True
+        agreed = len(self.winners)
         if majority:
-            return self.has_majority or 2 * (len(winners) + self.pending) <= self.asked
-        earlier = True
-        for group in (*self._groups.values(), []):
-            if group is winners:
-                earlier = False
-            elif len(group) + self.pending + earlier > len(winners):
-                return False
-        return True
+            return self.has_majority or 2 * (agreed + self.pending) <= self.asked
+        return not self.pending or agreed > self._runner_up() + self.pending
+
+    def _runner_up(self) -> int:
+        return sorted([0, 0, *map(len, self._groups.values())])[-2]

@@ -1,10 +1,13 @@
 """One module for each API. No other code knows the fields of a request or the events of an answer."""
 
-from llmgate.protocol.dialects import anthropic, chat, generic, llamacpp, ollama, responses
+from llmgate.protocol.dialects import anthropic, chat, generic, llamacpp, ollama, responses, sglang
 
 OPENAI = chat.OpenAI()
 RESPONSES = responses.Responses()
 ANTHROPIC = anthropic.Anthropic()
 OLLAMA = ollama.Ollama()
 LLAMA = llamacpp.LlamaCpp()
+SGLANG = sglang.Sglang()
 GENERIC = generic.Generic()
+
+BY_PATH = {path: d for d in (OPENAI, RESPONSES, ANTHROPIC, OLLAMA, LLAMA, SGLANG) for path in d.operations}

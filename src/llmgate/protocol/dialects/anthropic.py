@@ -7,11 +7,12 @@ from llmgate.errors import GatewayError
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect
 from llmgate.protocol.dialects.meter import Meter, token_count
-from llmgate.protocol.dialects.operation import Operation
+from llmgate.protocol.dialects.operation import CAPS, Operation
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
 
-_MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=("max_tokens", "n_predict"))
+_MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=CAPS)
+_INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _PING = Event.sse({"type": "ping"}, "ping").raw
 # Clients move this marker to the newest block on every turn.
 _CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
@@ -20,9 +21,10 @@ _CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
 class MessagesMeter(Meter):
     class Shape(Meter.Shape):
         type: Any = None
-        message: Any = None
 
     marks_its_end = True
+
+    _input: dict[str, int] = {}
 
     def _read(self, seen: Shape) -> None:
         if seen.type == "content_block_delta":
@@ -35,15 +37,16 @@ class MessagesMeter(Meter):
 
     def _read_usage(self, usage: Any) -> None:
         # Anthropic counts cached input apart from the rest.
-        if computed := token_count(usage, "input_tokens"):
-            self.cached_tokens = token_count(usage, "cache_read_input_tokens") or 0
-            written = token_count(usage, "cache_creation_input_tokens") or 0
-            self.prompt_tokens = computed + self.cached_tokens + written
+        if any(token_count(usage, name) for name in _INPUT_COUNTS):
+            # A later report replaces only the counts that it has.
+            self._input |= {name: usage[name] for name in _INPUT_COUNTS if token_count(usage, name) is not None}
+            self.prompt_tokens, self.cached_tokens = sum(self._input.values()), self._input.get(_INPUT_COUNTS[1], 0)
         self.completion_tokens = token_count(usage, "output_tokens")
 
 
 class Anthropic(Dialect):
     name = "anthropic"
+    operations = {"/v1/messages": _MESSAGE}
     default_operation = _MESSAGE
     meter = MessagesMeter
     envelope = "message"
@@ -60,7 +63,7 @@ class Anthropic(Dialect):
         kind = kinds.get(error.status, "invalid_request_error" if error.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": error.message}}
 
-    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+    def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
         return [Event.sse(self.error_body(error), "error")]
 
     def overflow_message(self, message: str) -> str:

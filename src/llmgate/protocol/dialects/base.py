@@ -61,19 +61,19 @@ class Dialect:
         """Whether a server makes no more answers than the request's choices times its prompts."""
         return body.get("best_of") in (None, 1)
 
-    def asking_for_usage(self, body: Body) -> Json | None:
-        """The fields that make a stream report its usage, if it would not."""
+    def asking_for_usage(self, body: Body, *, silent_stream: bool) -> Json | None:
+        """The fields that make the answer report its usage, if it would not. A silent stream does so only if asked."""
         return None
 
     # Answers.
 
-    def without_usage(self, events: list[Event]) -> list[Event]:
-        """Takes out what `asking_for_usage` added to a stream."""
-        return events
+    def without_usage(self, data: bytes, body: Body) -> bytes | None:
+        """Takes out of a plain answer or an event what `asking_for_usage` added to `body`. None drops the event."""
+        return data
 
     def usage_of(self, answer: bytes) -> Usage:
         """What a plain answer reports. A count that it lacks is 0."""
-        (meter := self.meter()).see(answer)
+        (meter := self.meter()).see_whole(answer)
         prompt, completion = meter.prompt_tokens or 0, meter.completion_tokens or 0
         return Usage(prompt, completion, meter.cached_tokens, reasoning_tokens=meter.reasoning_tokens)
 
@@ -104,8 +104,8 @@ class Dialect:
         kind = ERROR_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
-    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
-        """Ends a stream in a way that the dialect's SDK raises. `sent` is the last thing written to it."""
+    def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
+        """Ends a stream in a way that the dialect's SDK raises. `sent` was written to it last, and `opening` first."""
         return [Event.sse(self.error_body(error))]
 
     def overflow_message(self, message: str) -> str:

@@ -1,5 +1,6 @@
 """Turns an OpenAI completion into a stream, and a stream back into a completion."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -49,7 +50,7 @@ def assemble_completion(events: Iterable[Event]) -> dict[str, Any]:
         completion |= {key: value for key, value in chunk.items() if value is not None}
         for piece in choices_of(chunk):
             index = piece.get("index", 0)
-            _add_to_choice(choices.setdefault(index, {"index": index, "finish_reason": None}), piece)
+            _add_to_choice(choices.setdefault(index, {"index": index, "logprobs": None, "finish_reason": None}), piece)
     if completion.get("object") == "chat.completion.chunk":
         completion["object"] = "chat.completion"
     for choice in choices.values():
@@ -58,19 +59,35 @@ def assemble_completion(events: Iterable[Event]) -> dict[str, Any]:
     return completion | {"choices": [choices[index] for index in sorted(choices)]}
 
 
-def usage_object(usage: Usage) -> dict[str, Any]:
-    """Token counts as OpenAI's completions spell them."""
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def usage_object(usage: Usage, reported: Iterable[object] = ()) -> dict[str, Any]:
+    """Token counts as OpenAI's completions spell them. Whatever else the `reported` usages count is added up."""
+    total: dict[str, Any] = {}
+    for one in reported:
+        _add_up(total, one if isinstance(one, dict) else {})
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    total |= {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    total["prompt_tokens_details"] = _details(total, "prompt") | {"cached_tokens": usage.cached_tokens}
+    if reasoning := usage.reasoning_tokens:
+        total["completion_tokens_details"] = _details(total, "completion") | {"reasoning_tokens": reasoning}
+    return total | {"estimated": True} if usage.estimated else total
+
+
+def _details(usage: dict[str, Any], side: str) -> dict[str, Any]:
+    return details if isinstance(details := usage.get(f"{side}_tokens_details"), dict) else {}
+
+
+def _add_up(total: dict[str, Any], more: dict[str, Any]) -> None:
+    for key, value in more.items():
+        if total.get(key) is None:
+            total[key] = copy.deepcopy(value)
+        elif isinstance(value, dict) and isinstance(total[key], dict):
+            _add_up(total[key], value)
+        elif type(value) in (int, float) and type(total[key]) in (int, float):
+            total[key] += value
 
 
 def _add_to_choice(choice: dict[str, Any], piece: dict[str, Any]) -> None:
-    if piece.get("finish_reason"):
-        choice["finish_reason"] = piece["finish_reason"]
+    choice |= {key: value for key, value in piece.items() if value and key not in ("text", "logprobs", "delta")}
     _append(choice, {key: piece[key] for key in ("text", "logprobs") if key in piece})
     if isinstance(piece.get("delta"), dict):
         delta = dict(piece["delta"])
@@ -92,7 +109,8 @@ def _add_tool_call(calls: list[dict[str, Any]], piece: dict[str, Any]) -> None:
 
 def _append(whole: dict[str, Any], piece: dict[str, Any]) -> None:
     for key, value in piece.items():
-        if isinstance(value, dict) and isinstance(whole.setdefault(key, {}), dict):
+        if isinstance(value, dict) and isinstance(whole.get(key), dict | None):
+            whole[key] = whole.get(key) or {}
             _append(whole[key], value)
         elif whole.get(key) is None:
             if value is not None:

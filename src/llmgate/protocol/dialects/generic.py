@@ -4,23 +4,23 @@ from msgspec.structs import replace
 
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
-from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
+from llmgate.protocol.dialects.operation import ANY_PROMPT, CAPS, CHOICES, Operation
 
 _NO_PROMPT = (
     *("/v1/embeddings", "/embedding", "/v1/rerank", "/v1/reranking", "/v2/rerank", "/v1/score"),
     *("/v1/images/generations", "/v1/images/edits", "/v1/images/variations"),
 )
 _AUDIO = ("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/translations")
+_ANY_WORK = replace(ANY_PROMPT, prompt_lists=("prompt",), max_tokens=CAPS, choices=CHOICES)
 
 
 class Generic(Dialect):
     name = "generic"
     operations = {
         **dict.fromkeys(_NO_PROMPT, Operation()),
-        **dict.fromkeys(_AUDIO, Operation(beats=False)),
-        "/invocations": replace(ANY_PROMPT, max_tokens=("max_tokens", "max_completion_tokens")),
-        "/generate": replace(ANY_PROMPT, max_tokens=("max_new_tokens",), max_tokens_in="sampling_params"),
+        **dict.fromkeys(_AUDIO, Operation(answers_json=False, beats=False)),
     }
+    default_operation = _ANY_WORK
 
     def knows_answer_count(self, body: Body) -> bool:
         return False

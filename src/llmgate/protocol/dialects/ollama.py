@@ -1,5 +1,6 @@
 """Ollama's own API."""
 
+import time
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.events import NDJSON, Event
 from llmgate.protocol.jsontext import Json
 
-_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), max_tokens_in="options")
+_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), nested_in="options")
 _GENERATE = replace(_CHAT, preamble=("system",), messages=(), text=("prompt",))
 
 
@@ -40,7 +41,7 @@ class Ollama(Dialect):
         "/api/embed": Operation(),
         "/api/embeddings": Operation(),
     }
-    default_operation = replace(ANY_PROMPT, max_tokens=_CHAT.max_tokens, max_tokens_in=_CHAT.max_tokens_in)
+    default_operation = replace(ANY_PROMPT, max_tokens=_CHAT.max_tokens, nested_in=_CHAT.nested_in)
     meter = OllamaMeter
     stream_type = NDJSON
 
@@ -50,10 +51,11 @@ class Ollama(Dialect):
     def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
         """Its clients decode every line, so a beat is a chunk with no text."""
         nothing = {"message": {"role": "assistant", "content": ""}} if operation is _CHAT else {"response": ""}
-        return Beats(Event.line({"model": model, **nothing, "done": False}).raw)
+        now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+        return Beats(Event.line({"model": model, "created_at": now, **nothing, "done": False}).raw)
 
     def error_body(self, error: GatewayError) -> Json:
         return {"error": error.message}
 
-    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+    def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
         return [Event.line(self.error_body(error))]

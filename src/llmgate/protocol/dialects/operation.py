@@ -1,6 +1,7 @@
 """Where a request has its prompt, its token cap and its number of choices."""
 
 import re
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,11 @@ from llmgate.protocol.body import Body, JsonBody
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*+["\[{]')  # A list of numbers is one prompt, as tokens.
 _SYSTEM_ROLES = (Raw(b'"system"'), Raw(b'"developer"'))
 _MOST_MESSAGES = 4096
+_MIN_TOKENS = ("min_tokens", "min_new_tokens")
+
+CAPS = ("max_tokens", "max_completion_tokens", "n_predict")
+CHOICES = ("n_cmpl", "n")
+"""llama.cpp reads every one of these spellings on nearly every route, whichever API the route is from."""
 
 
 class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
@@ -21,14 +27,23 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """Tools and the system prompt. With the next two, in the order that a chat template puts them."""
     messages: tuple[str, ...] = ()
     text: tuple[str, ...] = ()
+    prompt_lists: tuple[str, ...] = ()
+    """Those that may hold several prompts, each with answers of its own."""
     max_tokens: tuple[str, ...] = ()
     """The first is the one that every server reads."""
-    max_tokens_in: str | None = None
-    """The object that holds those fields, if they are not at the top of the body."""
     choices: tuple[str, ...] = ()
     """The first that is set counts."""
+    nested_in: str | None = None
+    """The object that holds those two, if they are not at the top. SGLang takes a list, with one for each prompt."""
+    answers_json: bool = True
+    """Whether a plain answer that is not JSON is the server's failure."""
     beats: bool = True
     """Whether a client can be sent beats while it waits. It cannot where it may expect audio or plain text."""
+
+    @cached_property
+    def counted(self) -> tuple[str, ...]:
+        """The top-level fields that decide how many answers a request gets."""
+        return (self.nested_in, *self.prompt_lists) if self.nested_in else (*self.choices, *self.prompt_lists)
 
     @cached_property
     def has_prompt(self) -> bool:
@@ -53,44 +68,64 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         return parts + body.views(self.text), preamble
 
     def count_prompts(self, body: Body) -> int:
-        """A completion may have a list of prompts, each with answers of its own."""
-        if "prompt" not in self.text or ("messages" in self.messages and "messages" in body):
+        if not isinstance(body, JsonBody) or ("messages" in self.messages and "messages" in body):
             return 1
-        view = body.view("prompt") if isinstance(body, JsonBody) else None
-        return jsontext.length(view) if view is not None and _LIST_OF_PROMPTS.match(view) else 1
+        lists = (view for view in body.views(self.prompt_lists) if _LIST_OF_PROMPTS.match(view))
+        return max(map(jsontext.length, lists), default=1)
+
+    def stated_choices(self, body: Body) -> list[tuple[str, Any]]:
+        """Each field that sets the number of choices, with its value, unchecked."""
+        holders = self._holders(body) if self.nested_in else [body]
+        return [(name, value) for held in holders for name in self.choices if (value := held.get(name)) is not None]
 
     def count_choices(self, body: Body) -> int:
-        return int(next(filter(None, map(body.get, self.choices)), 1))
+        return max((int(value) for _, value in self.stated_choices(body)), default=1) or 1
 
     def read_max_tokens(self, body: Body) -> int | None:
         """Servers differ in which field wins, so the largest counts. Zero or less means no limit to some."""
-        limits = [_limit(value) for value in self._stated(body).values()]
-        return max(limits) if limits and all(limits) else None
+        limits = [_limit(value) for held in self._holders(body) for value in self._caps(held).values() or [None]]
+        return max(limits) if all(limits) else None
 
     def capped(self, body: Body, most: int, *, one_field: bool) -> dict[str, Any]:
         """The top-level fields to change. With `one_field`, none is added beside `max_completion_tokens`."""
-        names, stated = self.max_tokens, self._stated(body)
-        if names and names[0] not in stated and not (one_field and "max_completion_tokens" in stated):
-            changes = dict.fromkeys([names[0], *stated], min([most, *filter(None, map(_limit, stated.values()))]))
+        if not self.max_tokens:
+            return {}
+        holders = self._holders(body)
+        changes = [self._capped(held, most, one_field) for held in holders]
+        if self.nested_in is None or not any(changes):
+            return changes[0]
+        changed = [{**held, **change} for held, change in zip(holders, changes, strict=True)]
+        return {self.nested_in: changed if isinstance(body.get(self.nested_in), list) else changed[0]}
+
+    def _capped(self, held: Mapping[str, Any], most: int, one_field: bool) -> dict[str, Any]:
+        usual, stated = self.max_tokens[0], self._caps(held)
+        if usual not in stated and not (one_field and "max_completion_tokens" in stated):
+            changes = dict.fromkeys([usual, *stated], min([most, *filter(None, map(_limit, stated.values()))]))
         else:
             changes = {name: _lowered(value, most) for name, value in stated.items() if not _within(value, most)}
-        return {self.max_tokens_in: self._holder(body) | changes} if changes and self.max_tokens_in else changes
+        lowest = min(changes.values(), default=most)  # A server refuses a minimum above the cap.
+        return changes | {name: lowest for name in _MIN_TOKENS if changes and _limit(held.get(name)) > lowest}
 
-    def _stated(self, body: Body) -> dict[str, Any]:
-        holder = self._holder(body) if self.max_tokens_in else body
-        return {name: value for name in self.max_tokens if (value := holder.get(name)) is not None}
+    def _caps(self, held: Mapping[str, Any]) -> dict[str, Any]:
+        """On Ollama, a null in another letter case undoes the cap before it."""
+        caps = {name: value for name, value in held.items() if name.casefold() in self.max_tokens}
+        return {name: value for name, value in caps.items() if value is not None or name not in self.max_tokens}
 
-    def _holder(self, body: Body) -> dict[str, Any]:
-        found = body.get(self.max_tokens_in or "")
-        return found if isinstance(found, dict) else {}
+    def _holders(self, body: Body) -> list[Mapping[str, Any]]:
+        if self.nested_in is None:
+            return [{name: body.get(name) for name in body.spellings((*self.max_tokens, *_MIN_TOKENS))}]
+        found = body.get(self.nested_in)
+        listed = found if found and isinstance(found, list) else [found]
+        return [held if isinstance(held, dict) else {} for held in listed]
 
 
 ANY_PROMPT = Operation(
     preamble=("tools", "system", "instructions"),
     messages=("messages", "input", "input_extra"),
     text=("input_prefix", "prompt"),
+    answers_json=False,
 )
-"""For a route that we know nothing about, such as /tokenize."""
+"""For a route that takes no slot, such as /tokenize."""
 
 
 def _limit(value: object) -> int:

@@ -8,25 +8,28 @@ from typing import Any
 
 from llmgate.errors import GatewayError
 from llmgate.protocol.dialects.base import Beats, Dialect
-from llmgate.protocol.dialects.meter import Meter
-from llmgate.protocol.dialects.operation import Operation
+from llmgate.protocol.dialects.meter import ABORTED, Meter
+from llmgate.protocol.dialects.operation import CAPS, CHOICES, Operation
 from llmgate.protocol.dialects.response_events import response_events
-from llmgate.protocol.events import Event
+from llmgate.protocol.events import Event, Framer
 from llmgate.protocol.jsontext import Json
 
 RESPONSE = Operation(
-    preamble=("tools", "instructions"), messages=("input",), max_tokens=("max_output_tokens", "max_tokens", "n_predict")
+    preamble=("tools", "instructions"), messages=("input",), max_tokens=("max_output_tokens", *CAPS), choices=CHOICES
 )
 _OPENINGS = ("response.created", "response.queued")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number"\s*:\s*(\d{1,18})')
+_UNSET_FIELDS = ("error", "incomplete_details", "instructions", "temperature", "top_p")
+
+
+class _Response(Meter.Shape):
+    status: Any = None
 
 
 class ResponsesMeter(Meter):
-    class Shape(Meter.Shape):
+    class Shape(_Response):
         type: str = ""
-        message: Any = None
-        code: Any = None
-        response: Meter.Shape | None = None
+        response: _Response | None = None
 
     marks_its_end = True
 
@@ -37,9 +40,26 @@ class ResponsesMeter(Meter):
             self.error = self.error or {"message": seen.message, "code": seen.code}
         elif seen.type == "response.failed":
             self.error = (seen.response and seen.response.error) or "The response failed."
+        elif not seen.type and seen.status in ("cancelled", "failed"):
+            self.error = self.error or ABORTED
         elif seen.type in ("response.completed", "response.incomplete"):
-            self.ended = self.finished = True
-            self._read_usage(seen.response and seen.response.usage)
+            self._read_end(seen.response or _Response())
+
+    def _read_end(self, response: _Response) -> None:
+        """llama.cpp takes `n` here too, and then streams that many responses at once."""
+        if response.status in ("cancelled", "failed"):
+            self.error = response.error or ABORTED
+        self._read_usage(response.usage)
+        self._count_apart()
+        self._latest += 1
+        self.finished, self.ended = True, self._latest >= self.expected
+
+
+def _response(model: str, known: Json) -> Json:
+    """With every field that OpenAI's schema requires."""
+    required = {"id": f"resp_{secrets.token_hex(24)}", "object": "response", "created_at": int(time.time())}
+    required |= {"model": model, "tools": [], "parallel_tool_calls": True, "tool_choice": "auto", "metadata": {}}
+    return required | dict.fromkeys(_UNSET_FIELDS) | known | {"status": "in_progress", "output": []}
 
 
 class ResponseBeats(Beats):
@@ -61,8 +81,8 @@ class ResponseBeats(Beats):
             self._next_number = number + 1 if isinstance(number, int) else self._sent
         kind = "response.in_progress"
         if self._snapshot is None:
-            kind, self._own_id = "response.created", f"resp_{secrets.token_hex(24)}"
-            self._snapshot = self._response({"id": self._own_id})
+            self._snapshot = _response(self._model, {})
+            kind, self._own_id = "response.created", self._snapshot["id"]
         return self._numbered({"type": kind, "response": self._snapshot}).raw
 
     def edit(self, event: Event) -> Event | None:
@@ -71,7 +91,7 @@ class ResponseBeats(Beats):
         data = event.json() if self._next_number is not None or self._snapshot is None else None
         response = data.get("response") if data else None
         if isinstance(response, dict):
-            self._snapshot = self._snapshot or self._response(response)
+            self._snapshot = self._snapshot or _response(self._model, response)
             if self._own_id is not None:
                 self.alias = self._own_id, str(response.get("id"))
                 response["id"] = self._own_id
@@ -79,11 +99,6 @@ class ResponseBeats(Beats):
             self._sent, self._last = self._sent + 1, event
             return event
         return self._numbered(data) if self._own_id is None or data.get("type") not in _OPENINGS else None
-
-    def _response(self, known: Json) -> Json:
-        required = {"object": "response", "created_at": int(time.time()), "model": self._model, "tools": []}
-        required |= {"parallel_tool_calls": True, "tool_choice": "auto"}
-        return required | known | {"status": "in_progress", "output": []}
 
     def _numbered(self, data: Json) -> Event:
         number = self._next_number or 0
@@ -93,6 +108,7 @@ class ResponseBeats(Beats):
 
 class Responses(Dialect):
     name = "responses"
+    operations = {"/v1/responses": RESPONSE}
     default_operation = RESPONSE
     meter = ResponsesMeter
     envelope = "response"
@@ -104,11 +120,13 @@ class Responses(Dialect):
     def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
         return ResponseBeats(model)
 
-    def error_events(self, error: GatewayError, sent: bytes) -> list[Event]:
+    def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
         # The Python SDK raises only for a top-level `error`; Codex reads the message only from `response.failed`.
         number = max(map(int, _SEQUENCE_NUMBER.findall(sent)), default=-1) + 1
         cause = {"code": error.code or "server_error", "message": error.message}
         flat = {"type": "error", "sequence_number": number, "param": error.param, **cause}
-        response = {"object": "response", "status": "failed", "output": [], "error": cause}
+        opened = ((event.json() or {}).get("response") for event in Framer(len(opening)).feed(opening))
+        response = _response("", next((known for known in opened if isinstance(known, dict)), {}))
+        response |= {"status": "failed", "error": cause}
         failed = {"type": "response.failed", "sequence_number": number + 1, "response": response}
         return [Event.sse(flat | self.error_body(error), "error"), Event.sse(failed, "response.failed")]

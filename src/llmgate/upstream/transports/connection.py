@@ -1,6 +1,7 @@
 """One keep-alive HTTP/1.1 connection, parsed by httptools."""
 
 import asyncio
+from collections.abc import Callable
 from time import monotonic
 from typing import cast
 
@@ -18,7 +19,10 @@ _MOST_HEADER_BYTES = 256 * 1024
 class Connection(asyncio.Protocol):
     """Is also the response to its current request. It returns to `idle` when that has ended cleanly."""
 
-    def __init__(self, idle: "dict[Connection, None]", all_open: "set[Connection]") -> None:
+    def __init__(
+        self, idle: "dict[Connection, None]", all_open: "set[Connection]", last_closed: Callable[[], None]
+    ) -> None:
+        self._last_closed = last_closed
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
         self.received = 0
@@ -142,6 +146,8 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._all_open.discard(self)
+        if not self._all_open:
+            self._last_closed()
         if self._timer is not None:
             self._timer.cancel()
         self._parser = None  # It refers back to this object.

@@ -6,6 +6,7 @@ import functools
 import ipaddress
 import socket
 import ssl
+from collections.abc import Callable
 from pathlib import Path
 
 from llmgate.errors import BackendError, Failure
@@ -17,7 +18,10 @@ from llmgate.upstream.transports.sockets import KEEPALIVE
 
 
 class DirectTransport:
-    def __init__(self, address: Address, tls: ssl.SSLContext | None, unix_socket: Path | None) -> None:
+    def __init__(
+        self, address: Address, tls: ssl.SSLContext | None, unix_socket: Path | None, disconnected: Callable[[], None]
+    ) -> None:
+        self._disconnected = disconnected
         self._address = address
         self._host = address.authority.encode()
         self._tls = tls
@@ -85,7 +89,7 @@ class DirectTransport:
     async def _open_connection(self, host: str) -> Connection:
         loop = asyncio.get_running_loop()
         name = self._address.host if self._tls else None
-        protocol = functools.partial(Connection, self._idle, self._open)
+        protocol = functools.partial(Connection, self._idle, self._open, self._disconnected)
         if self._unix_socket:
             path = str(self._unix_socket)
             return (await loop.create_unix_connection(protocol, path, ssl=self._tls, server_hostname=name))[1]

@@ -1,9 +1,8 @@
-"""The relay, innermost in `attempt`: sends a call to its backend, and yields the answer from its first event on."""
+"""One attempt on a backend. It yields the answer from its first event on."""
 
 from collections.abc import Sequence
 from time import monotonic
 from typing import Any, Self
-from urllib.parse import parse_qsl, quote, urlencode
 
 from msgspec import Struct
 
@@ -17,15 +16,17 @@ from llmgate.protocol.events import Event, EventTooLargeError, Framer, LineFrame
 from llmgate.protocol.stream import EventReader
 from llmgate.protocol.template import TemplateReader
 from llmgate.record import Attempt
+from llmgate.relay import outgoing
 from llmgate.reply import Reply
 from llmgate.upstream import failures
 from llmgate.upstream.client import UpstreamClient, decoded, read_whole, too_large
-from llmgate.upstream.transports.base import UpstreamRequest, UpstreamResponse
+from llmgate.upstream.transports.base import UpstreamResponse
 
 # A list of what may pass, not of what may not: a backend sets no cookie, and none of the gateway's own headers.
 _REPLY_HEADERS = frozenset({b"content-type", b"content-disposition", b"content-language", b"cache-control"})
 _MOST_ERROR_BYTES = 1024 * 1024
 _UNSET: Any = None
+_JSON, _SSE = b"application/json", b"text/event-stream"
 
 
 class Relay(Struct, eq=False):
@@ -50,7 +51,7 @@ class Relay(Struct, eq=False):
     _held: Sequence[Event] | None = None
     _failure: BackendError | None = None
     _over: bool = False
-    _plain_bytes: int = 0
+    _plain: bytes = b""
 
     async def __aenter__(self) -> Reply:
         call, lease = self._call, self._call.lease
@@ -59,17 +60,14 @@ class Relay(Struct, eq=False):
         upstream = call.gateway.pool.upstream(backend)
         self._http, self._breaker, self._epoch = upstream.client, upstream.breaker, upstream.breaker.epoch
         self._meter = call.route.dialect.meter()
+        if call.claim.slots > 1:
+            self._meter.expected = call.choices * call.prompts
         self._began = monotonic()
         self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, call.claim.task)
         call.record.attempts.append(self._attempt)
         self._http.acquire()
         try:
-            request = self._request()
-            request.call, request.attempt = call, self._attempt
-            self._response = response = await self._http.transport.send(request)
-            if b"content-encoding" in response.headers:
-                self._response = response = decoded(response)
-            return await self._open(response)
+            return await self._open(await self._send(upstream.concessions))
         except BaseException as error:
             if isinstance(error, BackendError):
                 self._record_failure(error, "first_byte")
@@ -82,10 +80,10 @@ class Relay(Struct, eq=False):
         attempt.prefill = self._meter.prefill
         finished = failure is None and (self._over or self._meter.ended)
         if call.route.gated and (failure is None or attempt.first_event is not None):
-            attempt.usage = self._meter.usage(call.body, self._plain_bytes)
+            attempt.usage = self._meter.usage(call.body, self._plain if call.route.operation.max_tokens else b"")
         if finished:
             attempt.outcome = "ok"
-            self._breaker.succeeded()
+            self._breaker.succeeded(call.model)
             if len(call.record.attempts) > 1:
                 _blame_earlier_failures(call, self._backend)
         self._failure = None  # Its traceback refers back to this object.
@@ -111,6 +109,7 @@ class Relay(Struct, eq=False):
                     chunk = await response.read(timeout)
                 except BackendError as error:
                     chunk = self._end_or_raise(error)
+                self._backend.heard = True
                 if events := self._events_in(chunk):
                     return events
         except BackendError as error:
@@ -120,63 +119,84 @@ class Relay(Struct, eq=False):
             raise self._failure
         raise StopAsyncIteration
 
-    def _request(self) -> UpstreamRequest:
-        call, body, backend, kind = self._call, self._call.body, self._backend, self._backend.server_kind
-        theirs = backend.models.get(call.model, call.model)
-        if call.requested_model != theirs or (not kind.echoes_model and backend.stated.get("models")):
-            self._shown_model = call.requested_model
-        if theirs and theirs != call.record.requested_model and (call.route.gated or "model" in body):
-            body = body.edited({"model": theirs})
-        metered = call.metered and call.stream and not kind.streams_usage_unasked
-        if metered and (asking := call.route.dialect.asking_for_usage(body)):
-            body, self._hides_usage = body.edited(asking), True
-        headers = _picked(call.headers.raw, self._forwarded_headers)
-        headers[b"x-request-id"] = call.record.id.encode()
-        if body.content_type:
-            headers[b"content-type"] = body.content_type
-        headers |= call.backend_headers.raw
-        if call.route.gated:
-            return self._http.request("POST", call.route.backend_path, call.query, headers, body.raw)
-        return self._http.request(call.method, quote(call.path), _with_model(call.query, theirs), headers, body.raw)
+    async def _send(self, known: dict[str, Any]) -> UpstreamResponse:
+        """Returns a response whose status is a success. `known` has the concessions that each model needs."""
+        call, backend, http = self._call, self._backend, self._http
+        number, conceded = len(call.record.attempts), known.get(call.model, outgoing.NONE)
+        while True:
+            body, self._hides_usage = outgoing.body_for(call, backend, conceded)
+            headers = _picked(call.headers.raw, self._forwarded_headers)
+            request = outgoing.request_for(call, backend, body, http, headers, number)
+            request.call, request.attempt = call, self._attempt
+            self._response = response = await http.transport.send(request)
+            if b"content-encoding" in response.headers:
+                self._response = response = decoded(response)
+            self._attempt.status, backend.heard = response.status, True
+            if response.status < 300:
+                if conceded:
+                    known[call.model] = conceded - {outgoing.Concession.NO_CAP}
+                return response
+            error = await self._refusal(response)
+            if not (concession := outgoing.concession_for(error, call, conceded, asked_usage=self._hides_usage)):
+                raise error
+            self._response, conceded = None, conceded | {concession}
+            await response.aclose()
+
+    async def _refusal(self, response: UpstreamResponse) -> BackendError:
+        http, said = self._http, b""
+        while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(http.timeouts.silence)):
+            said += chunk
+        wordings, proxied = self._call.gateway.pool.wordings, http.target.proxy is not None
+        return failures.status_failure(response.status, response.headers, http.redact(said), wordings, proxied=proxied)
 
     async def _open(self, response: UpstreamResponse) -> Reply:
-        http, limits = self._http, self._call.gateway.limits
-        self._attempt.status = status = response.status
-        if status >= 300:
-            said = b""
-            while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(http.timeouts.silence)):
-                said += chunk
-            said, wordings = http.redact(said), self._call.gateway.pool.wordings
-            proxied = http.target.proxy is not None
-            raise failures.status_failure(status, response.headers, said, wordings, proxied=proxied)
+        call, backend, limits = self._call, self._backend, self._call.gateway.limits
+        theirs = backend.models.get(call.model, call.model)
+        if call.requested_model != theirs or (not backend.server_kind.echoes_model and backend.stated.get("models")):
+            self._shown_model = call.requested_model
         headers = _picked(response.headers, _REPLY_HEADERS)
-        unlabelled = self._call.stream and headers.get(b"content-type", b"text/plain").startswith(b"text/plain")
-        if unlabelled and b"content-length" not in response.headers:
-            headers[b"content-type"] = self._call.route.dialect.stream_type.encode()
-        media = headers.get(b"content-type", b"application/json").partition(b";")[0].lower()
-        if media == b"application/json":
-            body = self._whole(await read_whole(response, http.timeouts, limits.reply_bytes))
-            return Reply(status, Headers(headers), body, None, self._backend, self._attempt)
-        if media == b"text/event-stream" or media.endswith((b"ndjson", b"jsonl")):
-            framer = (Framer if media == b"text/event-stream" else LineFramer)(limits.event_bytes)
-            dialect = self._call.route.dialect
-            self._reader = TemplateReader(framer, self._meter, dialect, self._shown_model, self._hides_usage)
-        elif media == b"text/html" and self._call.route.gated:
-            raise BackendError(Failure.MISCONFIGURED, "it answered with a web page; check its URL")
+        if (media := headers.get(b"content-type")) != _JSON:
+            media = self._media_type(headers, sized=b"content-length" in response.headers)
+        if media == _JSON:
+            body = self._whole(await read_whole(response, self._http.timeouts, limits.reply_bytes, call.client.hold))
+            return Reply(response.status, Headers(headers), body, None, backend, self._attempt)
+        if media == _SSE or media.endswith((b"ndjson", b"jsonl")):
+            framer = (Framer if media == _SSE else LineFramer)(limits.event_bytes)
+            asked = call.body if self._hides_usage else None
+            self._reader = TemplateReader(framer, self._meter, call.route.dialect, self._shown_model, asked)
         self._held = await self._up_to_first_event(response) or None
         self._attempt.first_event = monotonic() - self._began
-        return Reply(status, Headers(headers), b"", self, self._backend, self._attempt)
+        return Reply(response.status, Headers(headers), b"", self, backend, self._attempt)
+
+    def _media_type(self, headers: dict[bytes, bytes], *, sized: bool) -> bytes:
+        """Corrects the label where the route knows better, so that no answer passes unchecked and uncounted."""
+        call, route = self._call, self._call.route
+        media = headers.get(b"content-type", b"").partition(b";")[0].strip().lower()
+        if media == b"text/html" and route.gated:
+            raise BackendError(Failure.MISCONFIGURED, "it answered with a web page; check its URL")
+        if media in (_JSON, _SSE) or media.endswith((b"ndjson", b"jsonl")):
+            return media
+        if call.stream and (route.operation.answers_json or (media in (b"", b"text/plain") and not sized)):
+            media = headers[b"content-type"] = route.dialect.stream_type.encode() if media or not sized else _JSON
+        elif route.operation.answers_json:
+            media = headers[b"content-type"] = _JSON
+        return media or _JSON
 
     def _whole(self, body: bytes) -> bytes:
-        route = self._call.route
+        route, meter = self._call.route, self._meter
         if route.gated:
-            self._meter.see(body)
-            if self._meter.error:
-                raise failures.reported_failure(self._meter.error, self._call.gateway.pool.wordings)
-            self._meter.deltas = 0
-            self._plain_bytes = len(body)
+            meter.see_whole(body)
+            if meter.garbled and route.operation.answers_json:
+                raise BackendError(Failure.SERVER, "its answer is not valid JSON" if body else "its answer is empty")
+            self._plain = body
+        elif len(body) < _MOST_ERROR_BYTES and b'"error"' in body[:16]:
+            meter.see_whole(body)  # LM Studio answers a path that it lacks with a 200.
+        if meter.error:
+            raise failures.reported_failure(meter.error, self._call.gateway.pool.wordings)
         self._over = True
         self._attempt.first_event = monotonic() - self._began
+        if self._hides_usage and not self._call.stream:
+            body = route.dialect.without_usage(body, self._call.body) or body
         return route.dialect.rename(body, self._shown_model) if self._shown_model else body
 
     async def _up_to_first_event(self, response: UpstreamResponse) -> list[Event]:
@@ -232,7 +252,7 @@ class Relay(Struct, eq=False):
         error.args = (error.message,)
         error.backend = self._backend
         self._failure = error
-        self._breaker.failed(error, attempt.error, self._epoch)
+        self._breaker.failed(error, attempt.error, self._epoch, self._call.model, self._call.route.backend_path)
 
 
 def _picked(headers: dict[bytes, bytes], names: frozenset[bytes]) -> dict[bytes, bytes]:
@@ -246,11 +266,3 @@ def _blame_earlier_failures(call: Call, served_by: Backend) -> None:
     for backend in filter(None, map(pool.get, failed - counted - {served_by.name})):
         counted.add(backend.name)
         pool.upstream(backend).breaker.failed_where_another_succeeded()
-
-
-def _with_model(query: bytes, model: str) -> bytes:
-    """llama.cpp's router mode takes the model of a GET from the query."""
-    pairs = parse_qsl(query.decode("latin-1"), keep_blank_values=True)
-    if all(name != "model" or value == model for name, value in pairs):
-        return query
-    return urlencode([(name, model if name == "model" else value) for name, value in pairs]).encode()

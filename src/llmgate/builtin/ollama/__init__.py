@@ -1,34 +1,58 @@
 """Ollama's routes about models, answered for the whole pool."""
 
 import asyncio
+import hashlib
 import re
 from collections.abc import Iterable
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.routing import Route
 
-from llmgate import Backend, BackendError, Gateway, ModelRoute, __version__, hookimpl
+from llmgate import (
+    Backend,
+    BackendError,
+    Call,
+    CallNext,
+    Endpoint,
+    Gateway,
+    ModelRoute,
+    Replying,
+    __version__,
+    hookimpl,
+)
+from llmgate.builtin.ollama.overflow import may_overflow, unless_cut
 from llmgate.protocol import OLLAMA, Json
 
-_SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False)
+_SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False, old_model_field="name")
 _CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, _SHOW.kinds)
 _TIMEOUT = 2
 
 
 class Ollama:
-    """Answers /api/tags, /api/show, /api/ps and /api/version with what Ollama's own routes can serve."""
+    """Makes the Ollama backends look like one Ollama, and refuses a prompt that one would silently cut."""
 
     @hookimpl
-    def endpoints(self) -> list[Route | ModelRoute]:
-        return [Route("/api/tags", _tags), Route("/api/ps", _running), Route("/api/version", _version), _SHOW]
+    def endpoints(self) -> list[Route | Endpoint | ModelRoute]:
+        routes = [Route("/api/tags", _tags), Route("/api/ps", _running), Route("/api/version", _version)]
+        return [*routes, Endpoint(Route("/", _root), "anyone"), _SHOW]
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        if backend.server_kind.cuts_long_prompts and may_overflow(call, backend):
+            return unless_cut(call, backend, call_next)
+        return call_next(call)
+
+
+async def _root(request: Request) -> PlainTextResponse:
+    """Its command asks this before anything else, and some clients look for these words."""
+    has_ollama = any(backend.has_route(_CHAT) for backend in request.app.pool)
+    return PlainTextResponse("Ollama is running" if has_ollama else "llmgate is running")
 
 
 async def _tags(request: Request) -> JSONResponse:
-    # A model stays listed while its backends are down, as in /v1/models.
-    unknown = {"modified_at": "1970-01-01T00:00:00Z", "size": 0, "digest": "", "details": {}}
     found = await _described(request, "/api/tags")
-    return JSONResponse({"models": [unknown | (about or {}) | _named(name) for name, about in found.items()]})
+    return JSONResponse({"models": [_unknown(name) | (about or {}) | _named(name) for name, about in found.items()]})
 
 
 async def _running(request: Request) -> JSONResponse:
@@ -57,7 +81,7 @@ async def _described(request: Request, path: str) -> dict[str, Json | None]:
     }
     found = {}
     for entry in entries:
-        if keys := [(b, b.canonical_name(entry["model"])) for b in entry["backends"] if b.has_route(_CHAT)]:
+        if keys := [(b, b.listed_name(entry["model"])) for b in entry["backends"] if b.has_route(_CHAT)]:
             found[entry["id"]] = next((described[key] for key in keys if key in described), None)
     return found
 
@@ -72,6 +96,12 @@ async def _ask(gateway: Gateway, backends: Iterable[Backend], path: str) -> dict
 
     live = [backend for backend in backends if backend.live]
     return dict(zip(live, await asyncio.gather(*map(one, live)), strict=True))
+
+
+def _unknown(name: str) -> Json:
+    """A model stays listed while its backends are down, as in /v1/models. Ollama's command needs a digest."""
+    digest = hashlib.sha256(name.encode()).hexdigest()
+    return {"modified_at": "1970-01-01T00:00:00Z", "size": 0, "digest": digest, "details": {}}
 
 
 def _named(name: str) -> Json:

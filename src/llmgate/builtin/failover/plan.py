@@ -1,97 +1,31 @@
-"""Tries a call elsewhere, then on other models, as long as the backend's answer has not begun."""
+"""Decides what a call that has failed tries next."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
-from llmgate import (
-    Backend,
-    BackendError,
-    Call,
-    CallNext,
-    Failure,
-    Gateway,
-    GatewayError,
-    NoBackendError,
-    Reply,
-    Replying,
-    Retry,
-    Stage,
-    backoff,
-    checked,
-    hookimpl,
-)
+from llmgate import Backend, BackendError, Call, Failure, GatewayError, NoBackendError, Retry, backoff
 
 _MOST_DEATHS = 2  # After that many, the call may be what kills the servers.
+_NO_WORK = (Failure.UNREACHABLE, Failure.OVERFLOW, Failure.NO_ROUTE)
 
 
-class Failover:
-    """Retries a failed call on another backend, and falls back to other models."""
-
-    stage = Stage.FAILOVER
-
-    @checked
-    def __init__(
-        self,
-        retries: Annotated[int, Meta(ge=0, le=100)] = 2,
-        fallbacks: Mapping[str, Sequence[str]] | None = None,
-        pause: Annotated[float, Meta(ge=0)] = 0.25,
-        longest_pause: Annotated[float, Meta(ge=0)] = 5,
-    ) -> None:
-        self.retries = retries
-        self.fallbacks = fallbacks or {}
-        self.pause = pause
-        self.longest_pause = longest_pause
-
-    @hookimpl
-    def handle(self, call: Call, call_next: CallNext) -> Replying:
-        return _Tries(self, call, call_next)
-
-    @hookimpl
-    def check(self, gateway: Gateway) -> list[str]:
-        if not gateway.pool or not all(backend.models_known for backend in gateway.pool):
-            return []
-        named = {model for models in self.fallbacks.values() for model in models}
-        missing = [model for model in named if not any(backend.serves(model) for backend in gateway.pool)]
-        return [f"no backend has the fallback {model!r}." for model in sorted(missing)]
+class Options(Struct, frozen=True):
+    retries: int
+    fallbacks: Mapping[str, Sequence[str]]
+    pause: float
+    longest_pause: float
 
 
-class _Tries(Struct, eq=False):
-    """Retries only around entering `call_next`. A failure after that is past the point of no return."""
-
-    _plugin: Failover
-    _call: Call
-    _call_next: CallNext
-    _entered: Any = None
-
-    async def __aenter__(self) -> Reply:
-        call, plan = self._call, None
-        while True:
-            try:
-                self._entered = self._call_next(call)
-                reply: Reply = await self._entered.__aenter__()
-                return reply
-            except GatewayError as error:
-                plan = plan or _Plan(self._plugin, call)
-                call, pause = plan.after(error)
-            if pause:
-                await asyncio.sleep(pause)
-
-    async def __aexit__(self, *exc_info: Any) -> Any:
-        return await self._entered.__aexit__(*exc_info)
-
-
-class _Plan:
+class Plan:
     """What one call, ballot or part has tried, and what it tries next."""
 
-    def __init__(self, plugin: Failover, call: Call) -> None:
-        self._plugin = plugin
+    def __init__(self, options: Options, call: Call) -> None:
+        self._options = options
         self._call = call
         names = call.requested_model, call.model, *call.gateway.pool.names(call.model)
-        listed = next(filter(None, map(plugin.fallbacks.get, names)), ())
+        listed = next(filter(None, map(options.fallbacks.get, names)), ())
         self._fallbacks = [model for model in listed if call.caller.may_use(model)]
         self._avoid: set[str] = set()
         self._transient: dict[str, BackendError] = {}
@@ -143,27 +77,27 @@ class _Plan:
         if not error.retry & ~Retry.WAIT or len(self._deaths) >= _MOST_DEATHS:
             raise _final(error, retried=len(self._deaths) >= _MOST_DEATHS)
         if Retry.LARGER_CONTEXT in error.retry:
-            size, pool = failed.context, self._call.gateway.pool
-            self._avoid.update(other.name for other in pool if not (size and other.context and other.context > size))
+            model, pool = self._call.model, self._call.gateway.pool
+            self._avoid.update(other.name for other in pool if not _may_be_larger(other, failed, model))
             self._transient.clear()
         elif Retry.SAME_BACKEND in error.retry:
             self._transient[backend] = error
         elif Retry.OTHER_BACKEND not in error.retry:
             return False
-        if error.failure in (Failure.UNREACHABLE, Failure.OVERFLOW):
-            return self._plugin.retries > 0  # It did no work, and will not be tried again, so this try was free.
+        if error.failure in _NO_WORK:
+            return self._options.retries > 0  # It did no work, and will not be tried again, so this try was free.
         self._failures[backend] += 1
         self._spent.add((backend, self._failures[backend]))
-        return len(self._spent) <= self._plugin.retries
+        return len(self._spent) <= self._options.retries
 
     def _try_the_same_again(self) -> float:
         assert self._last is not None
         asked = min(error.retry_after or 0 for error in self._transient.values())
-        if asked > self._plugin.longest_pause:
+        if asked > self._options.longest_pause:
             raise self._last  # The client can decide whether to wait that long.
         self._avoid -= self._transient.keys()
         self._transient.clear()
-        return asked or backoff(len(self._spent) - 1, self._plugin.pause, self._plugin.longest_pause)
+        return asked or backoff(len(self._spent) - 1, self._options.pause, self._options.longest_pause)
 
     def _fall_back(self, error: GatewayError) -> None:
         if not self._fallbacks or Retry.OTHER_MODEL not in error.retry:
@@ -174,7 +108,14 @@ class _Plan:
         self._transient.clear()
 
 
+def _may_be_larger(other: Backend, failed: Backend, model: str) -> bool:
+    """A hosted API does not say what its context is, and finding out costs nothing."""
+    theirs, ours = other.context_for(model), failed.context_for(model)
+    return theirs > ours if theirs and ours else bool(theirs or ours) or other.kind != failed.kind
+
+
 def _final(error: GatewayError, *, retried: bool) -> GatewayError:
-    if retried and isinstance(error, BackendError) and error.failure in (Failure.SERVER, Failure.DIED):
+    failure = error.failure if isinstance(error, BackendError) else None
+    if failure is Failure.MISCONFIGURED or (retried and failure in (Failure.SERVER, Failure.DIED)):
         error.headers["x-should-retry"] = "false"  # Or an SDK's own retries would multiply ours.
     return error
