@@ -160,6 +160,14 @@ async def test_a_stated_charset_is_used_for_a_file_that_is_not_unicode(text, enc
         assert await answers(sdk, await ended(sdk, batch)) == [("a", text)]
 
 
+@pytest.mark.parametrize("label", ["application/octet-stream", "text/plain; charset=ISO-8859-1"])
+async def test_a_file_in_a_code_page_that_nobody_stated_is_refused(label, tmp_path):
+    content = jsonl([request("a", "привет")]).decode().encode("cp1251")
+    async with batching(tmp_path) as (_, sdk):
+        with pytest.raises(openai.BadRequestError, match="Save the file as UTF-8"):
+            await sdk.files.create(file=("f", content, label), purpose="batch")
+
+
 async def test_a_huge_upload_is_refused_before_it_is_sent_and_a_broken_one_is_removed(tmp_path):
     head = b"POST /v1/files HTTP/1.1\r\nhost: h\r\ncontent-type: multipart/form-data; boundary=b\r\n"
     async with batching(tmp_path) as (test, _):

@@ -84,3 +84,21 @@ def test_a_code_page_is_not_guessed(text, encoding, tmp_path):
     before, problem = read(tmp_path, jsonl([request(0, "plain"), request(1, text)]).decode().encode(encoding))
     assert before.custom_id == "0"
     assert problem == Problem("invalid_encoding", "Line 2 is not valid UTF-8. Save the file as UTF-8.", line=2)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "unit"),
+    [
+        ("utf-16", b"\x3d\xd8"),
+        ("utf-16-le", b"\x00\xdc"),
+        ("utf-16-be", b"\xd8\x3d"),
+        ("utf-32", b"\x00\x00\x11\x00"),
+        ("utf-32-be", b"\x00\x00\xd8\x3d"),
+    ],
+)
+def test_a_broken_unit_is_named_and_not_replaced(encoding, unit, tmp_path):
+    text = jsonl([request(0, "a real \ufffd"), request(1, "cut §"), request(2)]).decode()
+    before, problem, after = read(tmp_path, text.encode(encoding).replace("§".encode(encoding)[-len(unit) :], unit))
+    assert (before.custom_id, after.custom_id) == ("0", "2")
+    message = f"Line 2 is not valid {encoding[:6].upper()}. Save the file as UTF-8."
+    assert problem == Problem("invalid_encoding", message, line=2)

@@ -1,10 +1,10 @@
 """Reads a batch's input, in UTF-8, UTF-16 or UTF-32, and says what is wrong with a line."""
 
+import codecs
 import json
-import re
 from collections.abc import Generator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import msgspec
 
@@ -15,8 +15,10 @@ from llmgate_batch.batches.ordering import sort_key
 BAD_ENCODING = "invalid_encoding"
 # Joining files leaves a byte-order mark at the start of a line, and on Windows a Ctrl-Z at the end.
 _PADDING = " \t\n\f\v\xa0\ufeff\u200b\x1a\0"
-_UNDECODED = re.compile("[\udc80-\udcff]")
 _LONGEST_ID = 512
+# No valid text decodes to a lone surrogate. `surrogateescape` would do, but it raises on UTF-16 and UTF-32.
+_UNDECODED, _MARK_UNDECODED = "\udcff", "llmgate_batch.mark"
+codecs.register_error(_MARK_UNDECODED, lambda error: (_UNDECODED, cast(UnicodeDecodeError, error).end))
 
 
 class InputLine(NamedTuple):
@@ -43,14 +45,15 @@ def numbered_lines(path: Path, longest: int) -> Generator[tuple[int, str | BadLi
     """Each line that is not blank, or why it cannot be read, with the number that an editor shows."""
     with path.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
-    with path.open(encoding=encoding, errors="surrogateescape" if encoding.startswith("utf-8") else "replace") as text:
+    name = "-".join(encoding.upper().split("-")[:2])
+    with path.open(encoding=encoding, errors=_MARK_UNDECODED) as text:
         for number, line in enumerate(iter(lambda: text.readline(longest + 1), ""), 1):
             if len(line.removesuffix("\n")) > longest:
                 while line and not line.endswith("\n"):
                     line = text.readline(longest)
                 yield number, BadLineError("line_too_long", f"is longer than {longest} bytes (limits.body_bytes).")
-            elif not line.isascii() and _UNDECODED.search(line):
-                yield number, BadLineError(BAD_ENCODING, "is not valid UTF-8. Save the file as UTF-8.")
+            elif _UNDECODED in line:
+                yield number, BadLineError(BAD_ENCODING, f"is not valid {name}. Save the file as UTF-8.")
             elif line := line.strip(_PADDING):
                 yield number, line
 

@@ -17,6 +17,7 @@ from llmgate_batch.storage import store_errors, sync, write_file
 
 _FORM_BYTES = 64 * 1024  # For all that is not the file.
 _IDLE_SECONDS = 300
+_DEFAULT_LABEL = "iso-8859-1"  # Some clients put it on every text part, so it says nothing of the file.
 
 
 class Upload:
@@ -105,8 +106,7 @@ class Upload:
         return int(seconds) if seconds else self._options.keep
 
     def _check_text(self, path: Path) -> None:
-        # Unicode comes first, since some clients label every text part as ISO-8859-1.
-        if (problem := self._check_lines(path)) and self._charset:
+        if (problem := self._check_lines(path)) and self._charset and self._charset.lower() != _DEFAULT_LABEL:
             with suppress(LookupError, ValueError):
                 write_file(path, _as_utf8(path, self._charset))
                 problem = self._check_lines(path)
