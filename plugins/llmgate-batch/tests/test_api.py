@@ -66,6 +66,40 @@ async def test_other_endpoints(endpoint, body, field, tmp_path):
         assert result["response"]["body"][field] and batch.usage.input_tokens
 
 
+async def test_objects_and_lists_have_no_null_that_openais_schema_forbids(tmp_path):
+    """The SDK's types allow None in every optional field, so they alone would not notice."""
+
+    async def check_lists(count):
+        for path, kind in (("batches", Batch), ("files", FileObject)):
+            page = (await test.client.get(f"/v1/{path}")).json()
+            assert [type(page[name]) for name in ("first_id", "last_id", "has_more")] == [str, str, bool]
+            assert len(page["data"]) >= count
+            for item in page["data"]:
+                check(item, kind)
+                check((await test.client.get(f"/v1/{path}/{item['id']}")).json(), kind)
+
+    def check(item, kind):
+        kind.model_validate(item, strict=True)
+        assert {name for name, value in item.items() if value is None} <= {"metadata"}
+
+    async with batching(tmp_path) as (test, sdk):
+        await check_lists(0)
+        assert [item async for item in sdk.batches.list()] == [item async for item in sdk.files.list()] == []
+        await run(sdk, numbered(1))
+        await run(sdk, b"nonsense")
+        await test.sockets[0].kill()
+        made = await start(sdk, numbered(1))
+        check(made.to_dict(), Batch)
+        check((await sdk.batches.cancel(made.id)).to_dict(), Batch)
+        await check_lists(3)
+
+
+async def test_a_line_that_is_a_vote_keeps_its_tally(tmp_path):
+    async with batching(tmp_path, plugins=[{"use": "vote", "wait": "all"}]) as (_, sdk):
+        [line] = await lines_of(sdk, (await run(sdk, numbered(1, redundancy=3))).output_file_id)
+        assert line["response"]["body"]["llmgate"] == {"vote": "3/3", "backends": 1}
+
+
 async def test_paging(tmp_path):
     async with batching(tmp_path) as (test, sdk):
         made = [await run(sdk, numbered(1)) for _ in range(5)]

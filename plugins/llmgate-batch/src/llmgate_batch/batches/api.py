@@ -108,14 +108,14 @@ class Api:
         revocable = bool(await request.app.callers(request.user.name))
         await self._store.add_batch(batch, JobSettings(normalized(request.user), revocable, keep or self._options.keep))
         self._changed()
-        return _json(batch)
+        return _json(batch.shown())
 
     async def _list_batches(self, request: Request) -> Response:
         after, limit = request.query_params.get("after") or None, _limit(request, default=20, most=100)
         return _page(await self._store.batches(request.user.name, after, limit + 1), limit)
 
     async def _show_batch(self, request: Request) -> Response:
-        return _json(await self._batch(request))
+        return _json((await self._batch(request)).shown())
 
     async def _cancel(self, request: Request) -> Response:
         def cancel(batch: Batch) -> None:
@@ -127,7 +127,7 @@ class Api:
 
         batch = await self._store.update((await self._batch(request)).id, cancel)
         self._changed()
-        return _json(batch)
+        return _json(batch.shown())
 
     async def _file(self, request: Request, file_id: str) -> File:
         if (file := await self._store.file(request.user.name, file_id)) is None:
@@ -151,8 +151,10 @@ def _limit(request: Request, *, default: int, most: int) -> int:
 def _page(found: Sequence[File | Batch], limit: int) -> Response:
     """`found` has one more than `limit` if there is another page."""
     data = found[:limit]
-    ends = {"first_id": data[0].id if data else None, "last_id": data[-1].id if data else None}
-    return _json({"object": "list", "data": data, **ends, "has_more": len(found) > limit})
+    # OpenAI's schema requires strings here, even of an empty list.
+    ends = {"first_id": data[0].id if data else "", "last_id": data[-1].id if data else ""}
+    shown = [item.shown() if isinstance(item, Batch) else item for item in data]
+    return _json({"object": "list", "data": shown, **ends, "has_more": len(found) > limit})
 
 
 def _json(value: object) -> Response:

@@ -2,9 +2,10 @@
 
 import secrets
 import time
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import asdict
 
 from llmgate import Caller
 
@@ -96,6 +97,10 @@ class Batch(Struct, kw_only=True):
     failed_at: int | None = None
     expired_at: int | None = None
     cancelled_at: int | None = None
+
+    def shown(self) -> dict[str, Any]:
+        """OpenAI's schema allows no null for a field that has no value yet, apart from `metadata`."""
+        return {name: value for name, value in asdict(self).items() if value is not None or name == "metadata"}
 
     def set_status(self, status: Status) -> None:
         self.status = status

@@ -22,6 +22,9 @@ async def from_reply(custom_id: str, request_id: str, reply: Reply, dialect: Dia
         body = loads(raw)
     except ValueError:
         body = raw.decode(errors="replace")
+    if (score := reply.headers.get("x-llmgate-vote")) and isinstance(body, dict):
+        # A line has no headers, so its tally goes where a stream's does.
+        body.setdefault("llmgate", {"vote": score, "backends": int(reply.headers.get("x-llmgate-vote-backends") or 0)})
     response = {"status_code": reply.status, "request_id": request_id, "body": body}
     usage = dialect.usage_of(raw)
     tokens = usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens, usage.reasoning_tokens
