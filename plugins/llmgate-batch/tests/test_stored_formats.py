@@ -23,7 +23,7 @@ from .scripted import Scripted, ask, cleaned_up, deferring, said
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CENTURY = 100 * 365 * 86400
-OPTIONS = Options(100, 10_000, 0, CENTURY, 0, None, 1)
+OPTIONS = Options(100, 10_000, 0, CENTURY, 0, None, 1, 100)
 HALF = ["café", "3 €", "„groß“", "«\xa0ÉTÉ\xa0»", "naïve", "señor"]
 ANSWERS = {
     "completed": [("c0", "你好")],  # UTF-16.

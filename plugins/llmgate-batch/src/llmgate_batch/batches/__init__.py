@@ -32,9 +32,12 @@ class Batches:
         leave_free: NotNegative = 0,
         lines_at_once: Count | None = None,
         jobs_at_once: Count = 4,
+        max_jobs: Count = 1000,
     ) -> None:
         self._folder = store
-        self._options = Options(max_lines, max_bytes, min_free_bytes, keep, leave_free, lines_at_once, jobs_at_once)
+        self._options = Options(
+            max_lines, max_bytes, min_free_bytes, keep, leave_free, lines_at_once, jobs_at_once, max_jobs
+        )
         self._api = Api(self._options)
         self._runner: Runner | None = None
 

@@ -14,6 +14,7 @@ from llmgate import Count, GatewayError, invalid, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
 from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, new_id, now
 from llmgate_batch.batches.permissions import normalized
+from llmgate_batch.batches.shares import Shares
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload
 
@@ -42,6 +43,7 @@ class Api:
 
     def connect(self, store: Store, changed: Callable[[], None]) -> None:
         self._store = store
+        self._shares = Shares(store)
         self._changed = changed
 
     def routes(self) -> list[Route]:
@@ -58,7 +60,8 @@ class Api:
         ]
 
     async def _upload(self, request: Request) -> Response:
-        return _json(await Upload(request, self._store, self._options).save())
+        async with self._shares.uploading(request.user.name):
+            return _json(await Upload(request, self._store, self._shares, self._options).save())
 
     async def _list_files(self, request: Request) -> Response:
         query, limit = request.query_params, _limit(request, default=10_000, most=10_000)
@@ -93,7 +96,7 @@ class Api:
         file = await self._file(request, body.input_file_id)
         if file.purpose != "batch":
             raise invalid("That file is a batch's output, not an upload.", "input_file_id")
-        self._store.require_space(file.bytes)
+        await self._shares.require_space(request.user.name, file.bytes)
         created_at = now()
         batch = Batch(
             id=new_id("batch_"),
@@ -106,7 +109,13 @@ class Api:
         )
         keep = min(body.output_expires_after.seconds, self._options.keep) if body.output_expires_after else None
         revocable = bool(await request.app.callers(request.user.name))
-        await self._store.add_batch(batch, JobSettings(normalized(request.user), revocable, keep or self._options.keep))
+        settings, most = (
+            JobSettings(normalized(request.user), revocable, keep or self._options.keep),
+            self._options.max_jobs,
+        )
+        if not await self._store.add_batch(batch, settings, most):
+            message = f"You have {most} unfinished batches (max_jobs). Wait for one to end, or cancel one."
+            raise GatewayError(429, message, code="too_many_jobs")
         self._changed()
         return _json(batch.shown())
 

@@ -36,6 +36,7 @@ class Options(Struct, frozen=True):
     leave_free: int
     lines_at_once: int | None
     jobs_at_once: int
+    max_jobs: int
 
 
 class File(Struct, kw_only=True):

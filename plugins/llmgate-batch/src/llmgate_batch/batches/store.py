@@ -18,6 +18,13 @@ from llmgate_batch.storage import Database, StoreError, store_errors
 
 # A file with no row may be one that a worker is still writing.
 _ABANDONED_SECONDS = 3600
+_LEAST_FILE_BYTES = 16 * 1024  # The smallest file still takes a block, an inode and a row.
+_BYTES_OF = """
+    select (select total(max(json_extract(cast(document as text), '$.bytes'), :least)) from files where owner = :owner)
+    + (select total(length(document)) from batches where owner = :owner)"""
+_DELETED_INPUTS = """
+    select distinct json_extract(cast(document as text), '$.input_file_id') as input from batches
+    where owner = ? and ended_at is null and input not in (select id from files)"""
 
 
 class Store(Database):
@@ -44,9 +51,24 @@ class Store(Database):
 
     def require_space(self, size: int) -> None:
         """New work may not use the last of the disk, which running jobs need for their results."""
+        if size > self.spare_bytes():
+            raise StoreError.full()
+
+    def spare_bytes(self) -> int:
         with store_errors():
-            if shutil.disk_usage(self.folder).free - size < self._options.min_free_bytes:
-                raise StoreError.full()
+            return shutil.disk_usage(self.folder).free - self._options.min_free_bytes
+
+    async def bytes_of(self, owner: str) -> int:
+        """What an owner keeps on the disk, with the deleted inputs that its queued jobs still need."""
+
+        def add_up(connection: sqlite3.Connection) -> int:
+            [(size,)] = connection.execute(_BYTES_OF, {"owner": owner, "least": _LEAST_FILE_BYTES})
+            for (file_id,) in connection.execute(_DELETED_INPUTS, [owner]).fetchall():
+                with suppress(FileNotFoundError):
+                    size += self.file_path(file_id).stat().st_size
+            return int(size)
+
+        return await self.run(add_up)
 
     # Files.
 
@@ -77,9 +99,13 @@ class Store(Database):
 
     # Batches.
 
-    async def add_batch(self, batch: Batch, settings: JobSettings) -> None:
-        row = batch.id, settings.owner.name, encode(settings), encode(batch)
-        await self.rows("insert into batches values (?, ?, null, ?, ?)", *row)
+    async def add_batch(self, batch: Batch, settings: JobSettings, most_unfinished: int) -> bool:
+        """False if its owner has too many unfinished ones."""
+        row = batch.id, settings.owner.name, encode(settings), encode(batch), settings.owner.name, most_unfinished
+        query = """
+            insert into batches select ?, ?, null, ?, ?
+            where (select count(*) from batches where owner = ? and ended_at is null) < ?"""
+        return await self.change(lambda connection: bool(connection.execute(query, row).rowcount))
 
     async def batch(self, owner: str, batch_id: str) -> Batch | None:
         rows = await self.rows("select document from batches where owner = ? and id = ?", owner, batch_id)

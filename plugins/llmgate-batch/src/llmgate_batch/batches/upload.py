@@ -12,18 +12,21 @@ from starlette.requests import Request
 from llmgate import GatewayError, invalid
 from llmgate_batch.batches.jsonl import BAD_ENCODING, BadLineError, numbered_lines
 from llmgate_batch.batches.objects import File, Options, Problem, new_id
+from llmgate_batch.batches.shares import Shares
 from llmgate_batch.batches.store import Store
 from llmgate_batch.storage import store_errors, sync, write_file
 
 _FORM_BYTES = 64 * 1024  # For all that is not the file.
 _IDLE_SECONDS = 300
+_SLOWEST_BYTES_A_SECOND = 1024
 _DEFAULT_LABEL = "iso-8859-1"  # Some clients put it on every text part, so it says nothing of the file.
 
 
 class Upload:
-    def __init__(self, request: Request, store: Store, options: Options) -> None:
+    def __init__(self, request: Request, store: Store, shares: Shares, options: Options) -> None:
         self._request = request
         self._store = store
+        self._shares = shares
         self._options = options
         self._fields: dict[str, bytes] = {}
         self._part = ""
@@ -32,21 +35,24 @@ class Upload:
 
     async def save(self) -> File:
         """Leaves nothing behind unless all is well."""
-        boundary, file_id = self._check_headers(), new_id("file-")
-        path = self._store.file_path(file_id)
+        (boundary, declared), owner = self._check_headers(), self._request.user.name
+        await self._shares.require_space(owner, declared)
+        path = self._store.file_path(file_id := new_id("file-"))
         try:
             with store_errors():
                 await self._receive(boundary, path)
                 keep = self._check_fields()
                 await asyncio.to_thread(self._check_text, path)
             file = self._store.new_file(file_id, path.stat().st_size, self._filename or "upload.jsonl", "batch", keep)
-            await self._store.add_file(self._request.user.name, file)
+            await self._shares.require_space(owner, file.bytes, written=True)  # It may have declared no size.
+            await self._store.add_file(owner, file)
         except BaseException:
             path.unlink(missing_ok=True)
             raise
         return file
 
-    def _check_headers(self) -> str:
+    def _check_headers(self) -> tuple[str, int]:
+        """Returns the boundary and the declared size."""
         headers = self._request.headers
         kind, parameters = multipart.parse_options_header(headers.get("content-type", ""))
         if kind != "multipart/form-data" or not parameters.get("boundary"):
@@ -55,8 +61,7 @@ class Upload:
         declared = headers.get("content-length", "")
         size = int(declared[:19]) if declared.isdecimal() else 0
         self._check_size(size - _FORM_BYTES)
-        self._store.require_space(size)
-        return str(parameters["boundary"])
+        return str(parameters["boundary"]), size
 
     async def _receive(self, boundary: str, path: Path) -> None:
         try:
@@ -68,14 +73,17 @@ class Upload:
             raise invalid(f"The form is malformed: {error}") from None
 
     async def _chunks(self) -> AsyncIterator[bytes]:
-        stream, received = self._request.stream(), 0
+        """Each byte earns a little time, so that a trickle ends as silence does."""
+        stream, received, clock = self._request.stream(), 0, asyncio.get_running_loop().time
+        deadline = clock() + _IDLE_SECONDS
         try:
-            while chunk := await asyncio.wait_for(anext(stream), _IDLE_SECONDS):
+            while chunk := await asyncio.wait_for(anext(stream), deadline - clock()):
+                deadline = min(deadline + len(chunk) / _SLOWEST_BYTES_A_SECOND, clock() + _IDLE_SECONDS)
                 received += len(chunk)
                 self._check_size(received - _FORM_BYTES)
                 yield chunk
         except TimeoutError:
-            raise GatewayError(408, f"The upload stalled for {_IDLE_SECONDS} s.", code="upload_timeout") from None
+            raise GatewayError(408, "The upload stalled, or was too slow.", code="upload_timeout") from None
 
     def _write_chunk(self, parser: multipart.PushMultipartParser, chunk: bytes, file: BinaryIO) -> None:
         self._store.require_space(len(chunk))
