@@ -18,6 +18,7 @@ from llmgate.testing import rig, serve
 KEY = "sk-provider-0123456789"
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
 RULE = {"use": "prefix", "rules": [{"match": "batch/", "tags": {"tier": "batch"}}]}
+QUEUE_FULL = {"code": "token_limit_exceeded", "message": "Enqueued token limit reached in org-Ab12Cd34Ef56."}
 
 
 def completion(message, model="theirs", count=1):
@@ -35,7 +36,7 @@ def echo(body):
 
 
 class Scripted:
-    """`faults[step]` holds what goes wrong next: a status, "reset", or either in a list if the step is done first."""
+    """`faults[step]` holds what goes wrong next: a status, an error or "reset", in a list if the step is done first."""
 
     def __init__(self, answer=echo, statuses=("completed",)):
         self.answer = answer
@@ -78,6 +79,8 @@ class Scripted:
             fault = fault[0] if isinstance(fault, list) else fault
             if fault == "reset":
                 raise ConnectionResetError
+            if isinstance(fault, dict):
+                return JSONResponse({"error": fault}, 400)
             if fault == "page":
                 return Response("<html>Welcome</html>")
             said = {"message": f"No {name} for {request.headers.get('authorization')}."}

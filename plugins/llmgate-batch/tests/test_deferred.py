@@ -106,6 +106,18 @@ async def test_responses_completions_and_embeddings(tmp_path):
         assert [b["endpoint"] for b in provider.batches] == ["/v1/embeddings", "/v1/completions", "/v1/responses"]
 
 
+async def test_a_vote_on_v1_request_asks_the_provider_for_the_route_that_its_ballots_use(tmp_path):
+    def answer(body):
+        choice = {"index": 0, "text": "Yes.", "finish_reason": "stop"}
+        return response({"choices": [choice]} if "prompt" in body else completion({"content": "Yes."}))
+
+    async with deferring(tmp_path, provider := Scripted(answer), plugins=["vote"], window=60, max_calls=3) as test:
+        for body in ({"messages": HELLO}, {"prompt": "Well?"}):
+            reply = await test.client.post("/v1/request", json={"model": "batch/big", **body})
+            assert reply.headers["x-llmgate-vote"] == "3/3"
+    assert [batch["endpoint"] for batch in provider.batches] == ["/v1/completions", "/v1/chat/completions"]
+
+
 async def test_many_choices_stay_one_line(tmp_path):
     async with deferring(tmp_path, provider := Scripted()) as test:
         assert len((await ask(test, n=5)).json()["choices"]) == 5

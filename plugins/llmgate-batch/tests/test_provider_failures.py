@@ -35,6 +35,8 @@ def no_response(code):
         ("completed", refusal(429), (429, "too_hot"), "Too hot."),
         ("completed", refusal(500, f"Bad {KEY}."), (500, "too_hot"), "Bad [hidden]."),
         ("completed", refusal(401, "Bad key sk-pr***789"), (502, "too_hot"), "refused the gateway's credentials"),
+        ("completed", refusal(429, code="insufficient_quota"), (502, "insufficient_quota"), "the gateway's account"),
+        ("completed", refusal(403, "Not for proj_Ab12Cd34Ef56."), (403, "too_hot"), "Not for [hidden]."),
         ("completed", refusal(200), (502, "too_hot"), "Too hot."),
         ("completed", response("<html>", 503), (503, "batch_failed"), "no answer"),
         ("completed", no_response("request_timeout"), (502, "request_timeout"), "Too hot."),
@@ -86,11 +88,11 @@ async def test_a_line_that_fails_the_whole_job_fails_alone_and_the_rest_go_again
 
 async def test_a_job_that_fails_as_a_whole_tells_everyone_why(tmp_path):
     provider = Scripted()
-    provider.errors = lambda lines: [{"code": "token_limit_exceeded", "message": "Too many tokens are queued."}]
+    provider.errors = lambda lines: [{"code": "invalid_file", "message": "The file is unreadable."}]
     async with deferring(tmp_path, provider, **TOGETHER) as test:
         for reply in await asyncio.gather(ask(test), ask(test)):
             assert said(reply) == (502, "batch_failed")
-            assert "Too many tokens" in reply.text
+            assert "The file is unreadable." in reply.text
         await cleaned_up(test, provider)
         assert len(provider.jobs) == 1
 
@@ -173,7 +175,7 @@ async def test_a_job_that_cannot_be_submitted_says_why_and_may_be_asked_for_agai
         provider.faults[step] += [status] * tries
         reply = await ask(test, headers={"idempotency-key": "k"})
         assert said(reply) == (502 if tries == 1 else 503, "batch_not_submitted")
-        assert "x-should-retry" not in reply.headers
+        assert reply.headers.get("x-should-retry") == ("false" if tries == 1 else None)
         assert f"answered {status}: No {step}" in reply.text
         assert provider.asked[step] == tries
         await cleaned_up(test, provider)
@@ -186,3 +188,9 @@ async def test_a_job_that_the_provider_has_forgotten_is_given_up(step, tmp_path)
         provider.faults[step] += [404] * 4
         assert said(await ask(test)) == (502, "batch_lost")
         await cleaned_up(test, provider)
+
+
+async def test_a_call_whose_job_cannot_be_submitted_takes_its_fallback_at_once(tmp_path):
+    async with deferring(tmp_path, provider := Scripted(), deadline=600, fallbacks={"big": "sim"}) as test:
+        provider.faults["create"].append(400)
+        assert (await ask(test)).headers["x-llmgate-backend"] == "a"

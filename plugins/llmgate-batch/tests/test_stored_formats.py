@@ -146,10 +146,13 @@ async def test_an_input_keeps_the_lines_that_format_1_read_in_it(content, wanted
 
 
 async def test_a_retry_gets_a_stored_answer_or_joins_a_submitted_job(folder):
+    with closing(sqlite3.connect(folder / "llmgate-deferred/deferred.sqlite3")) as database:
+        charged_as = {f"{job}/{call}" for job, call in database.execute("select job, id from calls")}
     (provider := Scripted()).restore(**json.loads((folder / "provider.json").read_text()))
     async with deferring(folder, provider) as test:
         assert said(await ask(test, "Name a tree.", headers={"idempotency-key": "answered"})) == "Name a tree."
         joined = await ask(test, "Name a café.", headers={"idempotency-key": "submitted"}, max_tokens=20)
         assert said(joined) == "Name a café."
         await cleaned_up(test, provider)
+        assert {record.attempts[0].task for record in test.records} == charged_as
     assert set(provider.asked) == {"poll", "content", "delete"}

@@ -55,6 +55,18 @@ async def test_a_retry_that_joins_a_paid_job_is_not_charged_again(tmp_path):
         assert (len(provider.jobs), await spent(test)) == (2, 2 * once)
 
 
+async def test_a_keyed_call_that_moves_to_another_job_pays_for_its_prompt_once(tmp_path):
+    async with deferring(tmp_path, Scripted(), plugins=[LEDGER], window=60) as test:
+        call = ask(test, headers=KEYED)
+        await gathered(test, 1)
+        await hang_up(call)
+        await until(lambda: test.records)
+        estimate = await spent(test)
+    async with deferring(tmp_path, Scripted(), plugins=[LEDGER]) as test:
+        once = (await ask(test, headers=KEYED)).json()["usage"]["total_tokens"]
+        assert (estimate > 0, await spent(test)) == (True, max(estimate, once))
+
+
 async def test_a_stored_answer_that_has_expired_is_made_and_charged_again(tmp_path):
     async with deferring(tmp_path, provider := Scripted(), plugins=[LEDGER], keep=0.05) as test, asyncio.timeout(30):
         while len(provider.jobs) < 2:

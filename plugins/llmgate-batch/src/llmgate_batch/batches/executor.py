@@ -12,6 +12,7 @@ from llmgate_batch.batches.job_store import JobStore
 from llmgate_batch.batches.jsonl import InputLine
 from llmgate_batch.batches.objects import Batch
 from llmgate_batch.batches.output import LineResult, from_error, from_reply
+from llmgate_batch.recall import recalled_tasks
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
@@ -35,6 +36,8 @@ class Executor:
         self._postponed: dict[bytes, GatewayError] = {}
         """The models left for the next round, and why."""
         self._in_flight = Counter[bytes]()
+        self._tasks: set[str] = set()
+        """Of the lines in flight."""
         self._server_crashes = Counter[int]()
         self._idle_rounds = 0
         self._answered = 0
@@ -51,6 +54,10 @@ class Executor:
             await self._back_off(self._postponed.popitem()[1], self._idle_rounds)
             self._idle_rounds += 1
             self._postponed.clear()
+
+    def recall(self) -> None:
+        """Call it just before `run` is cancelled, if the job has ended."""
+        recalled_tasks(self._gateway).update(self._tasks)
 
     async def _run_line(self, job_store: JobStore, line: InputLine) -> None:
         if result := await self._call_with_retries(line):
@@ -85,6 +92,7 @@ class Executor:
         headers = {"idempotency-key": request_id}  # So `deferred` does not pay for it again after a restart.
         path, claim = self._batch.endpoint, Claim(background=True, leave_free=self._leave_free, task=request_id)
         self._in_flight[line.model_checksum] += 1
+        self._tasks.add(request_id)
         try:
             async with self._gateway.submit(path, line.body, caller=self.owner, headers=headers, claim=claim) as reply:
                 result = await from_reply(line.custom_id, request_id, reply, self._gateway.route(path).dialect)
@@ -92,6 +100,8 @@ class Executor:
             return result
         finally:
             self._in_flight[line.model_checksum] -= 1
+            self._tasks.remove(request_id)
+            recalled_tasks(self._gateway).discard(request_id)
 
     async def _record(self, job_store: JobStore, line: InputLine, result: LineResult) -> None:
         for tries in itertools.count():

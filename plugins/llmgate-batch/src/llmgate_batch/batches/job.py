@@ -93,6 +93,7 @@ class Job:
                 stop = _COMPLETED if done.is_set() else await self._refresh()
                 with suppress(StoreError):
                     await self._save_progress(job_store)
+            self.executor.recall()
         return stop
 
     async def _refresh(self) -> StopReason | None:

@@ -24,14 +24,17 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate_batch.deferred.batcher import Batcher, JobLimits
-from llmgate_batch.deferred.job import NOT_SUBMITTED, Backoff
+from llmgate_batch.deferred.batcher import QUEUE_FULL, Batcher, JobLimits
+from llmgate_batch.deferred.held import HeldBytes
+from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.journal import Journal
 from llmgate_batch.deferred.openai import OpenAIProvider
+from llmgate_batch.deferred.pace import Backoff
 from llmgate_batch.deferred.provider import Provider
-from llmgate_batch.deferred.transport import NOTE, DeferredTransport, Submission
+from llmgate_batch.deferred.transport import LAST_WAIT, NOTE, DeferredTransport, Submission
 
 _ROUTES = ("chat", "completions", "embeddings", "responses")
+_MAY_PASS = ((NOT_SUBMITTED, 503), (QUEUE_FULL, 429))
 
 
 class Deferred:
@@ -61,6 +64,7 @@ class Deferred:
         fallbacks: Mapping[str, str] | None = None,
         store: Path | None = None,
         keep: Seconds = 86400,
+        max_held_bytes: Count = 512 * 1024 * 1024,
     ) -> None:
         if provider is None and url is None:
             raise ConfigError("missing key 'url'.")
@@ -89,12 +93,13 @@ class Deferred:
         self._fallbacks = fallbacks or {}
         self._folder = store
         self._keep = keep
+        self._held = HeldBytes(max_held_bytes)
 
     @hookimpl
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
         journal = Journal(gateway.directory / (self._folder or "llmgate-deferred"), self._backend.name, self._keep)
-        batcher = Batcher(self._provider, journal, self._limits, self._backoff)
+        batcher = Batcher(self._provider, journal, self._limits, self._backoff, self._held)
         async with aclosing(self._provider), journal.opened(), batcher.opened():
             try:
                 gateway.pool.sync(self, [self._backend])
@@ -165,29 +170,38 @@ class Deferred:
             async with call_next(call.with_notes(**{NOTE: submission})) as reply:
                 yield reply
         except BackendError as error:
-            # A job that was submitted may have been paid for, so it is never tried again.
-            error.retry = Retry.LATER if (error.code, error.status) == (NOT_SUBMITTED, 503) else Retry.NEVER
-            if error.code != NOT_SUBMITTED:
-                error.headers["x-should-retry"] = "false"
+            if (error.code, error.status) in _MAY_PASS:
+                error.retry = Retry.LATER
+            else:  # It would be refused again, or it was submitted and may have been paid for.
+                error.retry, error.headers["x-should-retry"] = Retry.NEVER, "false"
             raise
         finally:
             submission.correct_attempt()
 
     @asynccontextmanager
     async def _with_deadline(self, call: Call, whole: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        model = self._fallbacks.get(call.model)
+        fallback = model if model is not None and call.caller.may_use(model) else None
         async with AsyncExitStack() as stack:
             try:
-                async with asyncio.timeout(self._deadline):
+                async with asyncio.timeout(self._deadline) as deadline:
+                    if fallback or call.claim.task:  # Nobody will come back for the provider's answer.
+                        whole = whole.with_notes(**{LAST_WAIT: deadline})
                     reply = await stack.enter_async_context(call_next(whole))
             except TimeoutError:
-                reply = await stack.enter_async_context(call_next(self._fallback(call)))
+                if fallback is None:
+                    message = f"The batch gave no answer within {self._deadline:g} s (deadline)."
+                    raise GatewayError(
+                        504, message, code="batch_deadline", headers={"x-should-retry": "false"}
+                    ) from None
+                reply = await stack.enter_async_context(call_next(self._as_fallback(call, fallback)))
+            except BackendError as error:
+                if fallback is None or error.code != NOT_SUBMITTED:
+                    raise
+                reply = await stack.enter_async_context(call_next(self._as_fallback(call, fallback)))
             yield reply
 
-    def _fallback(self, call: Call) -> Call:
-        model = self._fallbacks.get(call.model)
-        if model is None or not call.caller.may_use(model):
-            message = f"The batch gave no answer within {self._deadline:g} s (deadline)."
-            raise GatewayError(504, message, code="batch_deadline", headers={"x-should-retry": "false"})
+    def _as_fallback(self, call: Call, model: str) -> Call:
         call.record.notes["fallback"] = model
         tags = tuple(tag for tag in call.notes["prefix_tags"] if tag != self._tier)
         return call.as_fallback(model).with_notes(prefix_tags=tags)

@@ -8,12 +8,12 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import anyio
 
-from llmgate import backoff
 from llmgate_batch.deferred.journal import Journal, JournalEntry
+from llmgate_batch.deferred.pace import Backoff, Pace
 from llmgate_batch.deferred.provider import Progress, Provider, ProviderError, Result
 from llmgate_batch.storage import StoreError
 
@@ -28,27 +28,33 @@ _GIVE_UP_SECONDS = 2 * 86400  # Twice the completion window.
 _LONGEST_RETRY_AFTER = 600
 
 
-class Backoff(NamedTuple):
-    first: float
-    longest: float
-
-    def delays(self) -> Iterator[float]:
-        return (backoff(step, self.first, self.longest, 1.5) for step in itertools.count())
-
-
 @dataclass(eq=False)
 class PendingCall:
-    """One call's place in a job. If it is done with no result, it did not run, and must be gathered again."""
+    """One call's place in a job. If it is done with no result, whoever still waits must look it up again."""
 
     id: str
     body: bytes
+    """Empty if its job was taken over from a stopped worker."""
     idempotent: bool
+    free_memory: Callable[[], None] = lambda: None
+    job: "ProviderJob" = field(init=False)
+    waiters: int = 0
+    gathered_at: float = field(default_factory=time.monotonic)
     result: Result | None = None
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class ProviderJob:
-    def __init__(self, provider: Provider, journal: Journal, backoff: Backoff, entry: JournalEntry, model: str) -> None:
+    def __init__(
+        self,
+        provider: Provider,
+        journal: Journal,
+        backoff: Backoff,
+        pace: Pace,
+        entry: JournalEntry,
+        model: str,
+        not_run: Callable[["ProviderJob"], None],
+    ) -> None:
         self.entry = entry
         self.model = model
         self.pending: dict[str, PendingCall] = {}
@@ -58,6 +64,11 @@ class ProviderJob:
         """It takes no more calls."""
         self.state = "gathering"
         self.note = ""
+        self.refused = False
+        """The provider's queue had no room for it."""
+        self._pace = pace
+        self._not_run = not_run
+        """Takes the calls that are still pending when it ends."""
         self._provider = provider
         self._journal = journal
         self._backoff = backoff
@@ -68,7 +79,7 @@ class ProviderJob:
         return not self.pending and self.state in ("submitting", "running")
 
     def add(self, call: PendingCall) -> None:
-        self.pending[call.id] = call
+        self.pending[call.id], call.job = call, self
         self.size += len(call.body)
         self._abandoned.clear()
 
@@ -82,6 +93,7 @@ class ProviderJob:
         for call in [self.pending[call_id] for call_id in results if call_id in self.pending]:
             call.result = results[call.id]
             call.done.set()
+            call.free_memory()
             self.drop(call)
 
     def fail(self, result: Result) -> None:
@@ -99,6 +111,8 @@ class ProviderJob:
         except _LookupFailedError as error:
             await self._give_up(error)
         except (ProviderError, StoreError) as error:
+            if isinstance(error, ProviderError) and error.queue_full:
+                return await self._postpone(str(error))
             logger.error("A batch job could not be submitted: %r", str(error))
             status = 503 if isinstance(error, StoreError) or error.transient else 502
             await self._finish({}, Result.error(status, NOT_SUBMITTED, f"the job could not be submitted: {error}"))
@@ -142,7 +156,7 @@ class ProviderJob:
     async def _find_at_provider(self) -> str | None:
         assert self.entry.file_id is not None
         lookup = partial(self._provider.find, self.entry.file_id, self.entry.started_at)
-        for delay in itertools.islice(self._backoff.delays(), _LOOKUPS):
+        for delay in itertools.islice(self._delays(), _LOOKUPS):
             await asyncio.sleep(delay)
             try:
                 if found := await self._retry_until_lost(lookup):
@@ -166,23 +180,35 @@ class ProviderJob:
             logger.error("Batch job %r is given up: %r", job_id, str(error))
             results = dict.fromkeys(self.entry.calls, _lost(error)) | results
         else:
+            if progress.queue_full:
+                return await self._postpone(progress.error)
             results = _missing_result_errors(progress, self.entry.calls) | results
         await self._finish(results, files=progress.files)
 
     async def _wait_for(self, job_id: str) -> Progress:
-        delays = self._backoff.delays()
+        delays = self._delays()
         while True:
+            await self._drop_recalled()
             if self.needs_cancel:
                 await self._cancel(job_id)
-                delays = self._backoff.delays() if self.state == "cancelling" else delays
+                delays = self._delays() if self.state == "cancelling" else delays
             with anyio.move_on_after(next(delays)):
                 await (self._abandoned.wait() if self.pending else anyio.sleep_forever())
                 continue  # Its last caller has just left.
-            if (progress := await self._retry_until_lost(partial(self._provider.poll, job_id))).status != "running":
+            progress = await self._retry_until_lost(partial(self._provider.poll, job_id))
+            if not (progress.validating or progress.queue_full):
+                self._pace.accepted(self.entry.id)
+            if progress.status != "running":
                 return progress
             if self._is_overdue():
                 await self._cancel(job_id)
                 raise ProviderError("it is still not done after two days")
+
+    async def _drop_recalled(self) -> None:
+        """Another worker may have recalled a call."""
+        if idempotent := {call.id for call in self.pending.values() if call.idempotent}:
+            with suppress(StoreError):
+                self.resolve(dict.fromkeys(idempotent - set(await self._journal.pending_calls(self.entry.id))))
 
     async def _cancel(self, job_id: str) -> None:
         try:
@@ -197,18 +223,25 @@ class ProviderJob:
             if call_id in self.pending:
                 results.setdefault(call_id, result)
 
+    async def _postpone(self, why: str) -> None:
+        logger.warning("The batch provider has no room for a job, whose calls will be submitted again: %r", why)
+        self.refused = True
+        self._pace.refused(self.entry.id, len(self.entry.calls))
+        await self._finish({})
+
     async def _give_up(self, error: ProviderError) -> None:
         logger.error("The batch job of the provider's file %r is given up: %r", self.entry.file_id, str(error))
         await self._finish(dict.fromkeys(self.entry.calls, _lost(error)))
 
     async def _finish(self, results: Results, default: Result | None = None, files: Sequence[str] = ()) -> None:
-        """Calls with no result never ran. They get `default`, which is not stored."""
+        """Calls with no result never ran. They get `default`, which is not stored, or go into another job."""
         self.state = "ending"
         self.entry.files_to_delete = [file_id for file_id in (self.entry.file_id, *files) if file_id]
         try:
             await self._journal.save_results(self.entry, results)
         finally:
-            self.resolve({call_id: results.get(call_id, default) for call_id in self.pending})
+            self.resolve({call_id: result for call_id in self.pending if (result := results.get(call_id, default))})
+            self._not_run(self)
         await self._delete_files()
 
     async def _delete_files(self) -> None:
@@ -235,7 +268,7 @@ class ProviderJob:
 
     async def _retry(self, step: Callable[[], Awaitable[T]], give_up: Callable[[list[ProviderError]], bool]) -> T:
         errors: list[ProviderError] = []
-        delays = self._backoff.delays()
+        delays = self._delays()
         while True:
             try:
                 outcome = await step()
@@ -253,6 +286,9 @@ class ProviderJob:
         if self.note != str(error):
             self.note = str(error)
             logger.warning("The batch provider will be asked again: %r", self.note)
+
+    def _delays(self) -> Iterator[float]:
+        return map(self._backoff.delay, itertools.count())
 
     def _is_overdue(self) -> bool:
         return time.time() > self.entry.started_at + _GIVE_UP_SECONDS

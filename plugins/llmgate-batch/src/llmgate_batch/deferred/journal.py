@@ -1,10 +1,12 @@
 """What must outlive the process: the jobs at the provider, and the calls that have an Idempotency-Key."""
 
+import secrets
 import sqlite3
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct, field
 from msgspec.json import decode, encode
@@ -14,6 +16,27 @@ from llmgate_batch.storage import Database, try_lock
 
 _PENDING = "select id from calls where job = ? and result is null"
 _UPDATE = "update jobs set entry = ? where id = ?"
+_LINES = (
+    "create table lines (id text primary key, name text, expires_at real)",
+    "create index lines_by_expiry on lines (expires_at)",
+)
+_DAY = 86400
+_LONGEST_WAIT = 4 * _DAY  # For room at the provider, and then for the job.
+
+
+class KnownCall(NamedTuple):
+    line: str
+    """Names the work for the ledger. It stays the same from job to job, until the call's stored result expires."""
+    job: str | None
+    result: Result | None
+
+
+def _name_lines(connection: sqlite3.Connection) -> None:
+    """Format 1 named a line after its job, and the ledger has entries under those names."""
+    for statement in _LINES:
+        connection.execute(statement)
+    query = "insert into lines select id, job || '/' || id, coalesce(expires_at, ?) from calls"
+    connection.execute(query, [time.time() + _LONGEST_WAIT])
 
 
 class JournalEntry(Struct):
@@ -37,7 +60,9 @@ class Journal(Database):
         "create table calls (id text primary key, job text, result blob, expires_at real)",
         "create index calls_by_job on calls (job)",
         "create index calls_by_expiry on calls (expires_at)",
+        *_LINES,
     )
+    migrations = (_name_lines,)
 
     def __init__(self, folder: Path, backend: str, keep: float) -> None:
         super().__init__(folder / "deferred.sqlite3", folder)
@@ -71,6 +96,7 @@ class Journal(Database):
                 if call_id in results:
                     row = encode(results[call_id]), time.time() + self._keep, call_id
                     connection.execute("update calls set result = ?, expires_at = ? where id = ?", row)
+                    connection.execute("update lines set expires_at = ? where id = ?", row[1:])
                 else:
                     connection.execute("delete from calls where id = ?", [call_id])
 
@@ -81,12 +107,26 @@ class Journal(Database):
         with suppress(OSError):  # Whoever takes this lock from now on finds no job.
             self._lock(job_id).unlink()
 
-    async def result(self, call_id: str) -> tuple[str, Result | None] | None:
-        """The job that has an idempotent call, and its result unless that is pending."""
-        query = "select job, result from calls where id = ? and coalesce(expires_at > ?, true)"
-        for job, result in await self.rows(query, call_id, time.time()):
-            return job, None if result is None else decode(result, type=Result)
-        return None
+    async def look_up(self, call_id: str) -> KnownCall:
+        """What is known of an idempotent call. A new one gets a name for its line."""
+
+        def change(connection: sqlite3.Connection) -> KnownCall:
+            now = time.time()
+            query = "select job, result from calls where id = ? and coalesce(expires_at > ?, true)"
+            job, result = connection.execute(query, (call_id, now)).fetchone() or (None, None)
+            query = "select name, expires_at from lines where id = ? and expires_at > ?"
+            line, expires_at = connection.execute(query, (call_id, now)).fetchone() or (secrets.token_hex(16), 0)
+            if result is not None:
+                return KnownCall(line, job, decode(result, type=Result))
+            if expires_at < now + _LONGEST_WAIT:
+                connection.execute("replace into lines values (?, ?, ?)", (call_id, line, now + _LONGEST_WAIT + _DAY))
+            return KnownCall(line, job, None)
+
+        return await self.change(change)
+
+    async def recall(self, call_id: str) -> None:
+        """Frees the key of a call that has no result yet. Its job's owner then drops the call."""
+        await self.rows("delete from calls where id = ? and result is null", call_id)
 
     async def jobs(self) -> list[str]:
         return [job for (job,) in await self.rows("select id from jobs where backend = ?", self._backend)]
@@ -99,7 +139,8 @@ class Journal(Database):
         return [call_id for (call_id,) in await self.rows(_PENDING, job_id)]
 
     async def delete_expired(self) -> None:
-        await self.rows("delete from calls where expires_at <= ?", time.time())
+        for table in ("calls", "lines"):
+            await self.rows(f"delete from {table} where expires_at <= ?", time.time())
 
     def _lock(self, job_id: str) -> Path:
         return self._path.parent / f"{job_id}.lock"

@@ -1,6 +1,7 @@
 """OpenAI's Batch API, which other providers and the `batches` plugin speak too."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -22,6 +23,8 @@ _TIMEOUT = httpx.Timeout(120, connect=10)
 _NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
 _CLOCK_SKEW = 3600
 _LONGEST_MESSAGE = 2000
+_QUEUE_FULL = "token_limit_exceeded"
+_ACCOUNT_ID = re.compile(r"\b(?:org-|proj_)[A-Za-z0-9]{8,}")
 
 
 class _HasId(Struct):
@@ -108,13 +111,16 @@ class OpenAIProvider:
     async def poll(self, job_id: str) -> Progress:
         batch = await self._request_json(_Batch, "GET", f"batches/{quote(job_id, '')}")
         if batch.status not in ("completed", "failed", "expired", "cancelled"):
-            return Progress("running")
-        errors = [(e.line, self._redact(e.message or str(e.code))) for e in (batch.errors and batch.errors.data) or ()]
+            return Progress("running", validating=batch.status == "validating")
+        reported = (batch.errors and batch.errors.data) or []
+        errors = [(e.line, self._redact(e.message or str(e.code))) for e in reported]
+        files = tuple(filter(None, (batch.output_file_id, batch.error_file_id)))
         return Progress(
             batch.status,  # type: ignore[arg-type]
-            files=tuple(filter(None, (batch.output_file_id, batch.error_file_id))),
+            files=files,
             error=" ".join(message for line, message in errors if line is None),
             bad_lines={line: message for line, message in errors if line is not None},
+            queue_full=batch.status == "failed" and not files and any(e.code == _QUEUE_FULL for e in reported),
         )
 
     async def results(self, file_id: str) -> AsyncIterator[tuple[str, Result]]:
@@ -181,11 +187,13 @@ class OpenAIProvider:
         status, wait = response.status_code, response.headers.get("retry-after", "")
         if status == 401:  # Its own words may quote part of the key.
             return ProviderError("it refused the gateway's credentials (401)", status)
-        message = f"it answered {status}"
+        message, code = f"it answered {status}", None
         with suppress(ValueError, LookupError, TypeError):
             reported = loads(response.content)["error"]
             message += f": {self._redact(str(reported if isinstance(reported, str) else reported['message']))}"
-        return ProviderError(message, status, retry_after=float(wait) if wait.isdecimal() else None)
+            code = reported["code"]
+        retry_after = float(wait) if wait.isdecimal() else None
+        return ProviderError(message, status, retry_after=retry_after, queue_full=code == _QUEUE_FULL)
 
     def _without_secrets(self, result: Result) -> Result:
         """A result may be kept on disk, and a failure may quote the key."""
@@ -204,7 +212,7 @@ class OpenAIProvider:
         if isinstance(reported, str):
             for secret in self._secrets:
                 reported = reported.replace(secret, "[hidden]")
-            return reported[:_LONGEST_MESSAGE]
+            return _ACCOUNT_ID.sub("[hidden]", reported)[:_LONGEST_MESSAGE]
         return reported
 
 

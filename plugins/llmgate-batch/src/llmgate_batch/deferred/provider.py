@@ -10,16 +10,24 @@ class ProviderError(Exception):
     """A step failed. Callers and the log read the message, so it must hold no secret.
 
     `status` is None if no answer came, and `sent` is False if the request surely never arrived.
+    `queue_full` is as in `Progress`, for a provider that refuses such a job at once.
     """
 
     def __init__(
-        self, message: str, status: int | None = None, *, sent: bool = True, retry_after: float | None = None
+        self,
+        message: str,
+        status: int | None = None,
+        *,
+        sent: bool = True,
+        retry_after: float | None = None,
+        queue_full: bool = False,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.retry_after = retry_after
+        self.queue_full = queue_full
         unclear = status is None or status == 408 or status >= 500
-        self.transient = unclear or status == 429
+        self.transient = not queue_full and (unclear or status == 429)
         """Whether the same step may work later."""
         self.uncertain = unclear and sent
         """Whether the step may have been done all the same."""
@@ -33,6 +41,10 @@ class Progress(Struct, frozen=True):
     """What went wrong with the job as a whole. Every caller in it may be told."""
     bad_lines: Mapping[int, str] = {}
     """The lines, counted from 1, for which the job was refused before any of it ran, each with the reason."""
+    validating: bool = False
+    """It is "running", but the provider has not yet accepted it."""
+    queue_full: bool = False
+    """It failed before any of it ran, because the provider's queue had no room for it."""
 
 
 class Result(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import logging
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,18 +11,28 @@ from msgspec.json import encode
 
 from llmgate import Attempt, BackendError, Call, Failure, UpstreamRequest, UpstreamResponse, Usage
 from llmgate.protocol import OPENAI, SSE, Event, completion_events, loads
-from llmgate_batch.deferred.batcher import Batcher, LineAssignment
+from llmgate_batch.deferred.batcher import Batcher, Waiter
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Result
+from llmgate_batch.recall import recalled_tasks
+
+logger = logging.getLogger("llmgate.batch")
 
 NOTE = "deferred"
+LAST_WAIT = "deferred_last_wait"
+"""The note with the deadline of a call that will not be retried once that has passed."""
+_OUT_OF_FUNDS = ("insufficient_quota", "billing_hard_limit_reached")
 
 
-class Submission(LineAssignment):
+class Submission(Waiter):
     """What the plugin tells its transport about one attempt, in the call's notes."""
 
     def __init__(self, call: Call, backend: str) -> None:
-        super().__init__()
+        def recalled() -> bool:
+            deadline: asyncio.Timeout | None = call.notes.get(LAST_WAIT)
+            return call.claim.task in recalled_tasks(call.gateway) or (deadline is not None and deadline.expired())
+
+        super().__init__(call.caller.name, recalled)
         self.attempt: Attempt | None = None
         self.sender: list[Any] | None = None
         """Whose Idempotency-Key the request has."""
@@ -64,7 +75,7 @@ class DeferredTransport:
 
 class _DeferredRequest:
     def __init__(self, call: Call, sender: list[Any] | None, raw: bytes) -> None:
-        self._dialect, self.path = call.route.dialect, call.route.upstream or call.route.path
+        self._dialect, self.path = call.route.dialect, call.route.backend_path
         fields = loads(raw)
         self._stream, options = fields.pop("stream", False), fields.pop("stream_options", None)
         self._include_usage = isinstance(options, dict) and bool(options.get("include_usage"))
@@ -109,8 +120,9 @@ def _failure(result: Result) -> BackendError:
     fields = reported if isinstance(reported, dict) else {"message": reported}
     code = fields["code"] if isinstance(fields.get("code"), str) else "batch_failed"
     status, message = result.status, str(fields.get("message") or f"it answered {result.status}")[:2000]
-    if status in (401, 402):  # The fault is not the caller's, and the words may quote our key.
-        status, message = 502, f"it refused the gateway's credentials ({status})"
+    if status in (401, 402) or code in _OUT_OF_FUNDS:  # Not the caller's fault, and the words may quote our key.
+        status, message = 502, f"it refused the gateway's {'credentials' if status == 401 else 'account'} ({status})"
+        logger.error("A deferred call failed at the provider: %s, with the code %r.", message, code[:100])
     error = BackendError(Failure.REJECTED, message, status=status if 400 <= status < 600 else 502, code=code)
     error.param = fields["param"] if isinstance(fields.get("param"), str) else None
     if code != NOT_SUBMITTED:
