@@ -1,4 +1,5 @@
 import contextlib
+import tempfile
 from types import SimpleNamespace
 
 import msgspec
@@ -35,9 +36,13 @@ async def serving_gateway(gateway, records=()):
         yield Rig(gateway, front.url, client, [], [], records)
 
 
-def gateway_with(*plugins, backends=(), **settings):
+@contextlib.asynccontextmanager
+async def gateway_with(*plugins, backends=(), **settings):
     recorder = Recorder()
-    return serving_gateway(Gateway(backends, [*plugins, recorder], open=True, **settings), recorder.records)
+    with tempfile.TemporaryDirectory() as folder:
+        gateway = Gateway(backends, [*plugins, recorder], open=True, **{"directory": folder} | settings)
+        async with serving_gateway(gateway, recorder.records) as test:
+            yield test
 
 
 class Clock:

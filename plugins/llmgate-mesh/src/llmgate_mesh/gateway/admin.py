@@ -1,6 +1,6 @@
 """The operator's routes: bans, quarantines and audits."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,9 @@ from llmgate_mesh.gateway.bans import Bans, Kind, memo_key
 _MAX_NAME_LENGTH = 10_000
 
 
-def admin_endpoints(bans: Bans, status: Callable[[], dict[str, Any]]) -> list[Endpoint]:
+def admin_endpoints(
+    bans: Bans, set_ban: Callable[[str, bool], Awaitable[None]], status: Callable[[], dict[str, Any]]
+) -> list[Endpoint]:
     async def show(request: Request) -> JSONResponse:
         return JSONResponse(status())
 
@@ -27,7 +29,7 @@ def admin_endpoints(bans: Bans, status: Callable[[], dict[str, Any]]) -> list[En
         key = memo_key(kind, name)
         if not adding and key in bans.configured:
             raise GatewayError(409, "This ban is in the configuration. Remove it there.", code="ban_in_config")
-        await request.app.stores.memos.put(key, b"1" if adding else None)
+        await set_ban(key, adding)
         return JSONResponse(status())
 
     both = ["POST", "DELETE"]

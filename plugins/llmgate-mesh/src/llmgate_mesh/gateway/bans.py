@@ -30,26 +30,27 @@ def node_key(name: str) -> str:
 class Bans:
     def __init__(self, nodes: Iterable[str], wallets: Iterable[str]) -> None:
         self.configured = {memo_key("nodes", name) for name in nodes} | {memo_key("wallets", name) for name in wallets}
-        self._memos: set[str] = set()
+        self.memos: set[str] = set()
+        """The keys of those that were made while a gateway ran."""
 
     def update(self, key: str, value: bytes | None) -> None:
         if value is None:
-            self._memos.discard(key)
+            self.memos.discard(key)
         else:
-            self._memos.add(key)
+            self.memos.add(key)
 
     def banned(self, node: Node) -> bool:
         keys = [f"{PREFIX}nodes/{node.name}", f"{PREFIX}nodes/{node.endpoint.partition('://')[2]}"]
         if node.wallet_address:
             keys.append(memo_key("wallets", node.wallet_address))
-        return any(key in self.configured or key in self._memos for key in keys)
+        return any(key in self.configured or key in self.memos for key in keys)
 
     def quarantined(self, backend: str) -> bool:
-        return memo_key("quarantine", backend) in self._memos
+        return memo_key("quarantine", backend) in self.memos
 
     def listed(self, kind: Kind) -> list[str]:
         start = f"{PREFIX}{kind}/"
-        return sorted(key.removeprefix(start) for key in self.configured | self._memos if key.startswith(start))
+        return sorted(key.removeprefix(start) for key in self.configured | self.memos if key.startswith(start))
 
 
 class VoteLosses:

@@ -35,6 +35,7 @@ from llmgate_mesh.client import MIB, Client, secret
 from llmgate_mesh.gateway.admin import admin_endpoints
 from llmgate_mesh.gateway.audit import AuditLog
 from llmgate_mesh.gateway.backend import RouteBackend
+from llmgate_mesh.gateway.ban_store import BanStore
 from llmgate_mesh.gateway.bans import PREFIX, Bans, VoteLosses, deterministic, memo_key
 from llmgate_mesh.gateway.discovery import Discovery
 from llmgate_mesh.gateway.tracker_client import TrackerClient
@@ -44,6 +45,7 @@ from llmgate_mesh.topology import MAX_ROUTES, Route
 logger = logging.getLogger("llmgate")
 
 _NODE_FAILURES = (Failure.UNREACHABLE, Failure.DIED, Failure.SERVER, Failure.TIMEOUT)
+_BAN_SYNC_SECONDS = 1
 
 
 class Mesh:
@@ -68,6 +70,7 @@ class Mesh:
         audit_file: Path | None = None,
         audit_rate: Annotated[float, Meta(gt=0, le=1)] = 0.01,
         audit_bytes: Count = 64 * MIB,
+        store: Path | None = None,
     ) -> None:
         if tracker is None and not routes:
             raise ConfigError("give a `tracker`, or fixed `routes`.")
@@ -80,6 +83,7 @@ class Mesh:
         self._tags = tags or {}
         self._interval = interval
         self._bans = Bans(banned_nodes, banned_wallets)
+        self._folder = store
         self._losses = VoteLosses(quarantine_after) if quarantine_after else None
         self._audit_log = AuditLog(audit_file, audit_rate, audit_bytes) if audit_file else None
         source = None if tracker is None else TrackerClient(tracker, redundancy, Client(ANYWHERE, self._key, timeout))
@@ -96,10 +100,13 @@ class Mesh:
         self._gateway, self._stale = gateway, asyncio.Event()
         self._discovery.resume(gateway.stores.kept.setdefault("mesh.listings", {}))
         unfollow = gateway.stores.follow(PREFIX, self._on_ban_changed)
+        self._ban_store = BanStore(gateway, self._bans, gateway.directory / (self._folder or "llmgate-mesh"))
         try:
+            await self._ban_store.sync()
             await self._refresh()
             async with fan_out() as tasks:
                 tasks.start_soon(self._refresh_loop)
+                tasks.start_soon(self._sync_bans_loop)
                 yield
         finally:
             unfollow()
@@ -113,6 +120,21 @@ class Mesh:
                 await self._refresh()
             except Exception:  # Whatever a node or the tracker said, the known routes must stay.
                 logger.exception("The mesh's routes could not be refreshed.")
+
+    async def _sync_bans_loop(self) -> None:
+        """Apart from the refreshes, which a slow node can hold up."""
+        told = ""
+        while True:
+            await asyncio.sleep(min(self._interval, _BAN_SYNC_SECONDS))
+            try:
+                await self._ban_store.sync()
+                told = ""
+            except (ConfigError, GatewayError) as error:
+                if told != str(error):
+                    logger.error("The mesh's bans stay as they are: %s", told := str(error))
+
+    async def _set_ban(self, key: str, banned: bool) -> None:
+        await self._ban_store.change(key, banned=banned)
 
     async def _refresh(self) -> None:
         self._stale.clear()
@@ -212,7 +234,7 @@ class Mesh:
     async def _quarantine(self, backends: list[str]) -> None:
         for name in backends:
             logger.warning("Backend %r is quarantined: it keeps losing deterministic votes.", name)
-            await self._gateway.stores.memos.put(memo_key("quarantine", name), b"1")
+            await self._set_ban(memo_key("quarantine", name), True)
 
     # Reporting.
 
@@ -246,7 +268,7 @@ class Mesh:
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
-        return admin_endpoints(self._bans, self.status)
+        return admin_endpoints(self._bans, self._set_ban, self.status)
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
