@@ -41,6 +41,8 @@ class Discovery:
         self._probed: set[str] = set()
         """In this refresh."""
         self._busy: Collection[str] = ()
+        self._silent: set[str] = set()
+        """The busy endpoints whose last probe timed out."""
 
     def routes(self, model: str) -> list[Route]:
         """One for each set of servers. What the operator wrote comes first."""
@@ -62,8 +64,11 @@ class Discovery:
             return "it is banned"
         return self._problems.get(node.endpoint, "it has not been reached yet")
 
+    def is_silent(self, node: Node) -> bool:
+        return node.endpoint in self._silent
+
     async def refresh(self, busy: Collection[str]) -> None:
-        """`busy` has the endpoints with work. A busy node may be slow, so its probe's timeout is ignored."""
+        """`busy` has the endpoints with work. A busy node may be slow, so a timeout only marks it as silent."""
         self._probed, self._busy = set(), busy
         if self._tracker is not None:
             await self._query_tracker(self._tracker)
@@ -71,6 +76,7 @@ class Discovery:
         await self._probe_once(nodes)
         listed = self._probed | {node.endpoint for node in nodes}
         self._problems = {endpoint: problem for endpoint, problem in self._problems.items() if endpoint in listed}
+        self._silent &= listed
 
     async def probe(self, nodes: Iterable[Node], busy: Collection[str] = ()) -> None:
         async with anyio.create_task_group() as tasks:
@@ -139,12 +145,13 @@ class Discovery:
             await self._client.request("GET", f"{node.endpoint}/v1/models")
         except PeerError as error:
             if busy and isinstance(error, PeerTimeoutError):
-                return
+                return self._silent.add(node.endpoint)
             if error.status not in (404, 405, 429, 501):  # It need not have this route to be alive.
                 problem = str(error)
         if problem and problem != self._problems.get(node.endpoint):
             logger.warning("No route through node %r (%s) is used: %s.", node.name, node.endpoint, problem)
         self._problems[node.endpoint] = problem
+        self._silent.discard(node.endpoint)
 
     def _set_problem(self, model: str, problem: str) -> None:
         if problem and problem != self.listings[model].problem:

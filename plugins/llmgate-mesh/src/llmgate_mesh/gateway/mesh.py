@@ -27,6 +27,7 @@ from llmgate import (
     Replying,
     Seconds,
     Stage,
+    State,
     checked,
     fan_out,
     hookimpl,
@@ -46,6 +47,7 @@ logger = logging.getLogger("llmgate")
 
 _NODE_FAILURES = (Failure.UNREACHABLE, Failure.DIED, Failure.SERVER, Failure.TIMEOUT)
 _BAN_SYNC_SECONDS = 1
+_SILENT = "one of its nodes has calls, and does not answer probes"
 
 
 class Mesh:
@@ -154,7 +156,14 @@ class Mesh:
             for route in self._discovery.routes(model)
             if not self._why_unusable(route)
         ]
-        self._gateway.pool.sync(self, backends, strict=False)
+        pool = self._gateway.pool
+        pool.sync(self, backends, strict=False)
+        for backend in pool.owned(self):
+            silent = isinstance(backend, RouteBackend) and any(map(self._discovery.is_silent, backend.route.nodes))
+            if silent and backend.state is State.READY:
+                pool.set_state(backend, State.BACKED_OFF, _SILENT)
+            elif not silent and (backend.state, backend.note) == (State.BACKED_OFF, _SILENT):
+                pool.set_state(backend, State.READY)
 
     def _why_unusable(self, route: Route) -> str:
         """Empty if the route can be used."""
