@@ -98,6 +98,13 @@ async def test_families(family, hosts):
             assert {backend.address.host for backend in test.gateway.pool} == hosts
 
 
+@pytest.mark.parametrize(("ipv4", "host"), [(["127.0.0.1"], "127.0.0.1"), ([], "::1")])
+async def test_by_default_a_server_with_two_kinds_of_address_is_one_backend(ipv4, host):
+    async with name_server({"llama.test.": {"A": ipv4, "AAAA": ["::1"]}}) as ns:
+        async with gateway_with(plugin("llama.test:8080", ns), {"use": "health", "enabled": False}) as test:
+            assert [backend.address.host for backend in test.gateway.pool] == [host]
+
+
 @pytest.mark.parametrize("fault", ["SERVFAIL", "NXDOMAIN", "NOERROR", "silence"])
 async def test_a_failed_look_up_keeps_the_last_good_list(fault, caplog):
     async with serve(SimulatedServer(), lifespan="off") as a, name_server({"llama.test.": {"A": ["127.0.0.1"]}}) as ns:

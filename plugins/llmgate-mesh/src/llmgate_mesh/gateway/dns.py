@@ -22,6 +22,7 @@ from llmgate_mesh.topology import digest, host_port
 logger = logging.getLogger("llmgate")
 
 _FAMILIES = {
+    "auto": (socket.AF_UNSPEC, ("A", "AAAA")),
     "any": (socket.AF_UNSPEC, ("A", "AAAA")),
     "ipv4": (socket.AF_INET, ("A",)),
     "ipv6": (socket.AF_INET6, ("AAAA",)),
@@ -46,7 +47,7 @@ class Dns:
         backend: Mapping[str, Any] | None = None,
         interval: Seconds = 10,
         timeout: Seconds = 5,
-        family: Literal["any", "ipv4", "ipv6"] = "any",
+        family: Literal["auto", "any", "ipv4", "ipv6"] = "auto",
         nameservers: Sequence[str] = (),
     ) -> None:
         self._options = dict(backend or {})
@@ -59,6 +60,7 @@ class Dns:
         self._interval = interval
         self._timeout = timeout
         self._family, self._record_types = _FAMILIES[family]
+        self._one_family = family == "auto"
         self._nameservers = [_nameserver(text) for text in nameservers]
         self._servers: list[_Server] = []
         self._problem = ""
@@ -147,6 +149,12 @@ class Dns:
         return [server for server in servers if "\\" not in server.host]
 
     async def _addresses(self, name: str) -> list[str]:
+        found = await self._all_addresses(name)
+        # A server with both kinds of address would be two backends, and get twice its slots.
+        ipv4 = [address for address in found if ":" not in address]
+        return ipv4 if ipv4 and self._one_family else found
+
+    async def _all_addresses(self, name: str) -> list[str]:
         if self._nameservers:
             return [record.address for kind in self._record_types for record in await self._records(name, kind)]
         try:
