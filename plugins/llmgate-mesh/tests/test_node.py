@@ -199,6 +199,8 @@ async def test_what_a_node_cannot_serve_is_refused_by_name(tiny):
     async with route(tiny(), context=64) as test:
         for fields, status, words in (
             ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "does not support `tools`"),
+            ({"messages": [{"role": "assistant", "tool_calls": [{"id": "t"}]}]}, 400, "does not support `tool_calls`"),
+            ({"extra_body": {"grammar": 'root ::= "yes"'}}, 400, "does not support `grammar`"),
             ({"messages": image}, 400, "image_url"),
             ({"messages": []}, 400, "messages"),
             ({"temperature": -1}, 400, "temperature"),

@@ -10,6 +10,12 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1000)]
 
 
+def _refuse(fields: Struct, *names: str) -> None:
+    for name in names:
+        if getattr(fields, name):
+            raise ValueError(f"a mesh node does not support `{name}`")
+
+
 class TextPart(Struct):
     type: Literal["text"]
     text: str
@@ -18,6 +24,11 @@ class TextPart(Struct):
 class Message(Struct):
     role: str
     content: str | list[TextPart] | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+    def __post_init__(self) -> None:
+        _refuse(self, "tool_calls", "function_call")
 
     @property
     def plain(self) -> dict[str, str]:
@@ -51,13 +62,18 @@ class ChatRequest(Struct):
     logprobs: Any = None
     logit_bias: Any = None
     response_format: Any = None
+    audio: Any = None
+    # Other servers' ways to constrain or continue an answer.
+    grammar: Any = None
+    json_schema: Any = None
+    structured_outputs: Any = None
+    continue_final_message: Any = None
 
     def __post_init__(self) -> None:
         if self.response_format == {"type": "text"}:
             self.response_format = None
-        for name in ("tools", "functions", "logprobs", "logit_bias", "response_format"):
-            if getattr(self, name):
-                raise ValueError(f"a mesh node does not support `{name}`")
+        _refuse(self, "tools", "functions", "logprobs", "logit_bias", "response_format", "audio")
+        _refuse(self, "grammar", "json_schema", "structured_outputs", "continue_final_message")
 
     @property
     def stops(self) -> list[str]:
