@@ -1,5 +1,6 @@
 """What the tracker and a node share as HTTP servers."""
 
+import asyncio
 import hmac
 import logging
 import socket
@@ -7,12 +8,14 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
+import anyio
 import msgspec
 import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from llmgate import ConfigError, GatewayError, invalid
 from llmgate.protocol import OPENAI
@@ -22,6 +25,36 @@ from llmgate_mesh.topology import host_port
 T = TypeVar("T")
 
 _DRAIN_SECONDS = 30
+_HEAD_SECONDS = 30
+_BODY_SECONDS = 300
+
+
+class _Protocol(H11Protocol):
+    """Limits a request's head, which needs no key, in size and time. Uvicorn's default protocol does neither."""
+
+    _deadline: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def on_response_complete(self) -> None:
+        self._await_head()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._deadline:
+            self._deadline.cancel()
+
+    def _await_head(self) -> None:
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = self.loop.call_later(_HEAD_SECONDS, self._close_unless_serving)
+
+    def _close_unless_serving(self) -> None:
+        if self.cycle is None or self.cycle.response_complete:
+            self.transport.abort()
 
 
 def application(
@@ -55,11 +88,13 @@ def require_key(request: Request, key: str) -> None:
 
 async def read_body(request: Request, limit: int) -> bytes:
     body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise GatewayError(413, f"The body is larger than {limit} bytes.", code="limit_exceeded")
-    return bytes(body)
+    with anyio.move_on_after(_BODY_SECONDS):
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:
+                raise GatewayError(413, f"The body is larger than {limit} bytes.", code="limit_exceeded")
+        return bytes(body)
+    raise GatewayError(408, f"The body did not arrive within {_BODY_SECONDS} s.", code="body_timeout")
 
 
 async def read_as(request: Request, shape: type[T], limit: int) -> T:
@@ -91,7 +126,9 @@ def run(app: Starlette, listener: socket.socket, banner: str) -> None:
         host, port = listener.getsockname()[:2]
         raise _cannot_listen(host, port, error) from None
     print(banner, flush=True)
-    config = uvicorn.Config(app, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS)
+    config = uvicorn.Config(
+        app, http=_Protocol, log_config=None, access_log=False, ws="none", timeout_graceful_shutdown=_DRAIN_SECONDS
+    )
     uvicorn.Server(config).run([listener])
 
 
