@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llmgate.testing import loopback_client
+from llmgate.testing import chat_body, loopback_client
 from tests.support import HELLO, LLMGATE, openai_client, serving
 
 MANUAL = Path(__file__).parents[3] / "docs/launch.md"
@@ -56,6 +56,21 @@ async def test_one_file_launches_two_serves_a_cold_call_survives_a_kill_and_leav
         await site.until(lambda: not site.processes())
 
 
+async def test_by_default_only_the_gateways_workers_can_call_a_server(site, real_llama):
+    program, model = real_llama
+    server = {"models": ["smol"], "command": [program, "-m", model, "--port", "{port}", "-c", 512, "-t", 1]}
+    async with site.gateway(server) as owner, site.gateway() as other:
+        for worker in (owner, other):
+            async with openai_client(worker.url) as sdk:
+                await greet(sdk)
+        status = await owner.status("smol")
+        direct = f"http://127.0.0.1:{status['port']}/v1/chat/completions"
+        assert (await owner.client.post(direct, json=chat_body(max_tokens=1))).status_code == 401
+        key = psutil.Process(status["pid"]).environ()["LLAMA_API_KEY"]
+        for path in ("/admin/status", "/admin/backends"):
+            assert key not in (await owner.client.get(path)).text
+
+
 @pytest.mark.slow
 async def test_one_command_serves_real_answers_from_nothing(site, real_llama):
     program, model = real_llama
@@ -79,7 +94,6 @@ async def test_the_examples_in_the_docs(site, real_llama, monkeypatch, heading):
     for name in set(re.findall(r"\w+\.gguf", example)):
         (site.folder / name).symlink_to(model)
     monkeypatch.setenv("PATH", str(Path(program).parent), prepend=":")
-    monkeypatch.setenv("LLAMA_KEY", "a-key-for-llama")
     async with site.gateway() as test, openai_client(test.url) as sdk:
         for name in test.gateway.pool.models():
             assert (await greet(sdk, name)).startswith(name)

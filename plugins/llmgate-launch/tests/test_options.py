@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from llmgate_launch import Device, Launch, Server
 from llmgate_launch.shared_state import SharedState
+from llmgate_launch.spec import specs_for
 
 from llmgate import ConfigError, Gateway
 
@@ -88,3 +89,20 @@ async def test_a_folder_that_is_not_private_is_refused(site, how):
 def test_every_key_has_docs():
     manual = (Path(__file__).parents[3] / "docs/launch.md").read_text()
     assert [key for key in (*Server.__struct_fields__, *Device.__struct_fields__) if f"`{key}`" not in manual] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "added"),
+    [
+        ("/opt/bin/vllm serve m", True),
+        ("uv run vllm serve m", True),
+        ("python -m vllm.entrypoints.openai.api_server", True),
+        ("vllm serve m --host=0.0.0.0", False),
+        ("docker run image vllm serve m", False),
+        ("llama-server -m vllm.gguf", False),
+    ],
+)
+def test_vllm_is_kept_on_loopback_unless_its_command_names_a_host(command, added):
+    words = [*command.split(), "--port", "{port}"]
+    [spec] = specs_for([Server(models=["m"], command=words)])
+    assert spec.command == words + ["--host", "127.0.0.1"] * added

@@ -84,7 +84,7 @@ class Replica:
     def refresh(self) -> None:
         """Updates the backend from the shared status."""
         before, self.status = self.status, self.shared.read(self.identity)
-        moved = self.status.port != before.port
+        moved = (self.status.port, self.status.key) != (before.port, before.key)
         if moved:
             self._found_down = None
             self._reconfigure_backend()
@@ -156,7 +156,7 @@ class Replica:
 
     def _backend(self) -> Backend:
         if self.status.port:
-            return self.spec.backend(f"127.0.0.1:{self.status.port}")
+            return self.spec.with_key(self.status.key).backend(f"127.0.0.1:{self.status.port}")
         return self.spec.backend("not-running", transport=_StoppedTransport())
 
     def _reconfigure_backend(self) -> None:

@@ -6,13 +6,15 @@ import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from llmgate import Backend, ConfigError, Pool
 from llmgate_launch import environment
 from llmgate_launch.options import Device, Server
+
+_KEY_VARIABLES = ("LLAMA_API_KEY", "VLLM_API_KEY")
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,6 +47,18 @@ class Spec:
     @property
     def secrets(self) -> list[str]:
         return environment.secrets(self.command, self._environment(0), self.backend_options.get("api_key"))
+
+    @property
+    def needs_key(self) -> bool:
+        """Without one, web pages and the machine's other users could call the server past the gateway."""
+        has_own = any(name in self._environment(0) for name in _KEY_VARIABLES)
+        return not (has_own or "api_key" in self.backend_options or any("--api-key" in word for word in self.command))
+
+    def with_key(self, key: str | None) -> "Spec":
+        if key is None:
+            return self
+        env = self.env | dict.fromkeys(_KEY_VARIABLES, key)
+        return replace(self, env=env, backend_options=self.backend_options | {"api_key": key})
 
     def backend(self, url: str, **options: Any) -> Backend:
         return Backend(url, name=self.name, models=self.server.models, **self.backend_options, **options)
@@ -102,7 +116,7 @@ def _default_names(server: Server) -> Iterator[str]:
 def _replicas(name: str, server: Server) -> Iterator[Spec]:
     if not server.devices:
         env = {key: str(value) for key, value in server.env.items()}
-        yield Spec(name, server, [str(word) for word in server.command], env, [], server.stated())
+        yield Spec(name, server, _on_loopback([str(word) for word in server.command]), env, [], server.stated())
     for entry in server.devices:
         device = entry if isinstance(entry, Device) else Device(id=entry)
         parts = [part.strip() for part in str(device.id).split(",")]
@@ -112,7 +126,16 @@ def _replicas(name: str, server: Server) -> Iterator[Spec]:
         command = [str(word).replace("{device}", label) for word in (*server.command, *device.args)]
         env = {key: str(value).replace("{device}", label) for key, value in (server.env | device.env).items()}
         tags = {"tags": (server.tags or {}) | (device.tags or {})}
-        yield Spec(f"{name}@{label}", server, command, env, parts, server.stated() | device.stated() | tags)
+        yield Spec(
+            f"{name}@{label}", server, _on_loopback(command), env, parts, server.stated() | device.stated() | tags
+        )
+
+
+def _on_loopback(command: list[str]) -> list[str]:
+    """vLLM listens on every address unless it is told otherwise. A container's command comes later, and needs that."""
+    is_vllm = any(re.fullmatch(r"vllm(\.exe|\.entrypoints\..+)?", os.path.basename(word)) for word in command[:3])
+    has_host = any(word.partition("=")[0] == "--host" for word in command)
+    return [*command, "--host", "127.0.0.1"] if is_vllm and not has_host else command
 
 
 def _check(spec: Spec) -> None:

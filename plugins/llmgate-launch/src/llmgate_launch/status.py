@@ -20,6 +20,8 @@ class Status(Struct, frozen=True):
     pid: int | None = None
     port: int | None = None
     """Set only while it can answer."""
+    key: str | None = None
+    """The API key that was made for this run, if the operator gave none."""
     slots: int | None = 1
     """What it stated. Until it has, one call waits on it and the rest stay in the gateway's queue."""
     starts: int = 0

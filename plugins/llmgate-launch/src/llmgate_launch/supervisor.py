@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import logging
 import math
+import secrets
 import socket
 from collections.abc import AsyncIterator
 from time import monotonic
@@ -47,10 +48,11 @@ class Supervisor:
 
     async def run(self) -> None:
         while True:
-            process = Process(self._replica.spec)
+            key = secrets.token_hex(16) if self._replica.spec.needs_key else None
+            process = Process(self._replica.spec.with_key(key))
             try:
                 async with self._holding_devices() as locks:
-                    await self._run_once(process, locks)
+                    await self._run_once(process, locks, key)
             except (ServerError, ConfigError, OSError) as error:
                 if (task := asyncio.current_task()) and task.cancelling():
                     raise asyncio.CancelledError from error  # Its clean-up failed, but it must still end.
@@ -98,10 +100,10 @@ class Supervisor:
         draining = self._replica.backend.state is State.DRAINING
         return (self._restart or at_once) and self._gateway.running and not draining
 
-    async def _run_once(self, process: Process, locks: list[int]) -> None:
+    async def _run_once(self, process: Process, locks: list[int], key: str | None) -> None:
         port, began = _free_port(), monotonic()
         self._restart = False
-        self._publish(phase=Phase.STARTING, starts=self._status.starts + 1)
+        self._publish(phase=Phase.STARTING, starts=self._status.starts + 1, key=key)
         logger.info("Starting server %r on port %d.", self._replica.name, port)
         async with process.running(self._gateway.directory, port, locks):
             try:
@@ -120,7 +122,7 @@ class Supervisor:
 
     async def _wait_until_ready(self, process: Process, port: int) -> bool:
         """Returns False if it should stop first, because another model needs the device."""
-        pool, spec = self._gateway.pool, self._replica.spec
+        pool, spec = self._gateway.pool, self._replica.spec.with_key(self._status.key)
         backend, problem = spec.backend(f"127.0.0.1:{port}"), readiness.NO_ANSWER
         try:
             async with asyncio.timeout(spec.server.start_timeout):
