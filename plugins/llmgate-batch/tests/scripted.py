@@ -49,9 +49,11 @@ class Scripted:
         self.gates = {}
         self.asked = Counter()
         self.files, self.batches, self.lines = {}, [], {}
+        self.filenames = {}
         self._ids, self._polls = itertools.count(), Counter()
         routes = [
             ("POST", "/files", self.upload),
+            ("GET", "/files", self.list_files),
             ("GET", "/files/{id}/content", self.content),
             ("DELETE", "/files/{id}", self.delete),
             ("POST", "/batches", self.create),
@@ -93,8 +95,18 @@ class Scripted:
         parts = email.message_from_bytes(head + await request.body()).get_payload()
         form = {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
         assert form["purpose"] == b"batch"
-        file = {"id": self._keep(form["file"]), "bytes": len(form["file"]), "created_at": 1, "filename": "f.jsonl"}
-        return JSONResponse(FileObject(**file, object="file", purpose="batch", status="processed").to_dict())
+        self.filenames[file_id := self._keep(form["file"])] = next(
+            filter(None, (part.get_filename() for part in parts))
+        )
+        return JSONResponse(self._file(file_id))
+
+    async def list_files(self, request):
+        uploads = [self._file(file_id) for file_id in reversed(self.filenames) if file_id in self.files]
+        return JSONResponse({"object": "list", "data": uploads, "has_more": False})
+
+    def _file(self, file_id):
+        file = {"id": file_id, "bytes": len(self.files[file_id]), "created_at": 1, "filename": self.filenames[file_id]}
+        return FileObject(**file, object="file", purpose="batch", status="processed").to_dict()
 
     async def content(self, request):
         found = self.files.get(request.path_params["id"])

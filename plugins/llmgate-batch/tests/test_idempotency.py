@@ -124,7 +124,7 @@ async def test_a_retry_after_a_restart_at_any_step_pays_once(step, tmp_path):
         provider.gates.pop(step).set()
         async with rig(plugins=plugins, directory=tmp_path) as after:
             assert (said(await ask(after, headers=KEYED)), provider.jobs) == ("Hello", [["Hello"]])
-            await until(lambda: len(provider.files) == (step == "upload"))  # Its id never reached the gateway.
+            await until(lambda: not provider.files)
             await jobs_are(after, lambda jobs: not jobs)
 
 

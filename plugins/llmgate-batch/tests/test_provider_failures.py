@@ -194,3 +194,13 @@ async def test_a_call_whose_job_cannot_be_submitted_takes_its_fallback_at_once(t
     async with deferring(tmp_path, provider := Scripted(), deadline=600, fallbacks={"big": "sim"}) as test:
         provider.faults["create"].append(400)
         assert (await ask(test)).headers["x-llmgate-backend"] == "a"
+
+
+@pytest.mark.parametrize("lost", [1, 4])
+async def test_an_upload_whose_answer_is_lost_is_deleted_and_no_other_file_is(lost, tmp_path):
+    async with deferring(tmp_path, provider := Scripted()) as test:
+        provider.files["other"], provider.filenames["other"] = b"{}", "llmgate-0123.jsonl"
+        provider.faults["upload"] += [[504]] * lost
+        assert (await ask(test)).status_code == (200 if lost == 1 else 503)
+        await jobs_are(test, lambda jobs: not jobs)
+        assert list(provider.files) == ["other"]

@@ -14,7 +14,7 @@ import anyio
 
 from llmgate_batch.deferred.journal import Journal, JournalEntry
 from llmgate_batch.deferred.pace import Backoff, Pace
-from llmgate_batch.deferred.provider import Progress, Provider, ProviderError, Result
+from llmgate_batch.deferred.provider import ListsFiles, Progress, Provider, ProviderError, Result
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
@@ -136,7 +136,15 @@ class ProviderJob:
     async def _upload(self) -> None:
         if bodies := {call.id: call.body for call in self.pending.values()}:
             self.entry.calls = list(bodies)
-            self.entry.file_id = await self._provider.upload(self.entry.path, bodies)
+            self.entry.unanswered_uploads.append(self.entry.calls)
+            await self._journal.update(self.entry)
+            try:
+                self.entry.file_id = await self._provider.upload(self.entry.path, bodies)
+            except ProviderError as error:
+                if not error.uncertain:
+                    self.entry.unanswered_uploads.pop()
+                raise
+            self.entry.unanswered_uploads.pop()
 
     async def _create(self) -> str | None:
         """A create that may have worked is repeated only once the provider's own list says that it did not."""
@@ -236,13 +244,27 @@ class ProviderJob:
     async def _finish(self, results: Results, default: Result | None = None, files: Sequence[str] = ()) -> None:
         """Calls with no result never ran. They get `default`, which is not stored, or go into another job."""
         self.state = "ending"
-        self.entry.files_to_delete = [file_id for file_id in (self.entry.file_id, *files) if file_id]
+        # Before the calls are freed, or another job's upload of the same calls could be found too.
+        uploads = await self._find_unanswered_uploads()
+        self.entry.files_to_delete = list(dict.fromkeys(filter(None, (self.entry.file_id, *files, *uploads))))
         try:
             await self._journal.save_results(self.entry, results)
         finally:
             self.resolve({call_id: result for call_id in self.pending if (result := results.get(call_id, default))})
             self._not_run(self)
         await self._delete_files()
+
+    async def _find_unanswered_uploads(self) -> list[str]:
+        """They hold prompts, so they must not stay at the provider."""
+        if not isinstance(self._provider, ListsFiles):
+            return []
+        found: list[str] = []
+        for calls in dict.fromkeys(map(tuple, self.entry.unanswered_uploads)):
+            try:
+                found += await self._retry_briefly(partial(self._provider.find_uploads, calls))
+            except ProviderError as error:
+                logger.warning("An upload whose answer was lost may remain at the provider: %r", str(error))
+        return found
 
     async def _delete_files(self) -> None:
         for file_id in self.entry.files_to_delete or ():

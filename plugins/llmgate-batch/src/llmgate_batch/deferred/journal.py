@@ -47,6 +47,8 @@ class JournalEntry(Struct):
     started_at: float = field(name="began")
     calls: list[str] = []
     """Their ids, in the order of the uploaded file."""
+    unanswered_uploads: list[list[str]] = []
+    """The calls of each upload that may have left a file whose id is not known."""
     file_id: str | None = None
     """Once this is written, the job may exist at the provider."""
     provider_id: str | None = None

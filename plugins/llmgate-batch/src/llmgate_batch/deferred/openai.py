@@ -1,9 +1,10 @@
 """OpenAI's Batch API, which other providers and the `batches` plugin speak too."""
 
 import asyncio
+import hashlib
 import re
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -55,6 +56,14 @@ class _Page(Struct):
     has_more: bool = False
 
 
+class _File(_HasId):
+    filename: str | None = None
+
+
+class _Files(Struct):
+    data: list[_File]
+
+
 class _Response(Struct):
     status_code: int
     body: Any = None
@@ -87,8 +96,13 @@ class OpenAIProvider:
     async def upload(self, path: str, bodies: Mapping[str, bytes]) -> str:
         lines = [{"custom_id": name, "method": "POST", "url": path, "body": Raw(body)} for name, body in bodies.items()]
         content = await asyncio.to_thread(msgspec.json.Encoder().encode_lines, lines)
-        form = {"data": {"purpose": "batch"}, "files": {"file": ("llmgate.jsonl", content, "application/jsonl")}}
+        form = {"data": {"purpose": "batch"}, "files": {"file": (_filename(bodies), content, "application/jsonl")}}
         return (await self._request_json(_HasId, "POST", "files", **form)).id
+
+    async def find_uploads(self, custom_ids: Sequence[str]) -> Sequence[str]:
+        newest = await self._request_json(_Files, "GET", "files", params={"purpose": "batch"})  # Up to 10,000.
+        name = _filename(custom_ids)
+        return [file.id for file in newest.data if file.filename == name]
 
     async def create(self, path: str, file_id: str) -> str:
         body = {"input_file_id": file_id, "endpoint": path, "completion_window": "24h"}
@@ -225,6 +239,10 @@ def base_url(url: str) -> httpx.URL:
     if base.scheme not in ("http", "https") or not base.host or base.query or base.userinfo:
         raise ConfigError("url must be like https://api.example.com/v1, with no login or query.")
     return base.copy_with(path=base.path.rstrip("/") or "/v1")
+
+
+def _filename(custom_ids: Iterable[str]) -> str:
+    return f"llmgate-{hashlib.sha256(' '.join(custom_ids).encode()).hexdigest()[:32]}.jsonl"
 
 
 async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:

@@ -1,7 +1,7 @@
 """What `deferred` needs of a batch API. A provider does each step once; all waiting and retrying is done for it."""
 
-from collections.abc import AsyncIterator, Mapping
-from typing import Any, Literal, Protocol, Self
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any, Literal, Protocol, Self, runtime_checkable
 
 from msgspec import Struct
 
@@ -79,3 +79,11 @@ class Provider(Protocol):
 
     async def aclose(self) -> None:
         """Closes its connections. It may be used again."""
+
+
+@runtime_checkable
+class ListsFiles(Protocol):
+    """A provider whose API can list files."""
+
+    async def find_uploads(self, custom_ids: Sequence[str]) -> Sequence[str]:
+        """The ids of the files that `upload` made of just these requests."""
