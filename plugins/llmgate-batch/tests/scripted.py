@@ -18,6 +18,7 @@ from llmgate.testing import rig, serve
 KEY = "sk-provider-0123456789"
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
 RULE = {"use": "prefix", "rules": [{"match": "batch/", "tags": {"tier": "batch"}}]}
+QUEUE_FULL = {"code": "token_limit_exceeded", "message": "Enqueued token limit reached in org-Ab12Cd34Ef56."}
 
 
 def completion(message, model="theirs", count=1):
@@ -35,7 +36,7 @@ def echo(body):
 
 
 class Scripted:
-    """`faults[step]` holds what goes wrong next: a status, "reset", or either in a list if the step is done first."""
+    """`faults[step]` holds what goes wrong next: a status, an error or "reset", in a list if the step is done first."""
 
     def __init__(self, answer=echo, statuses=("completed",)):
         self.answer = answer
@@ -48,9 +49,11 @@ class Scripted:
         self.gates = {}
         self.asked = Counter()
         self.files, self.batches, self.lines = {}, [], {}
+        self.filenames = {}
         self._ids, self._polls = itertools.count(), Counter()
         routes = [
             ("POST", "/files", self.upload),
+            ("GET", "/files", self.list_files),
             ("GET", "/files/{id}/content", self.content),
             ("DELETE", "/files/{id}", self.delete),
             ("POST", "/batches", self.create),
@@ -78,6 +81,8 @@ class Scripted:
             fault = fault[0] if isinstance(fault, list) else fault
             if fault == "reset":
                 raise ConnectionResetError
+            if isinstance(fault, dict):
+                return JSONResponse({"error": fault}, 400)
             if fault == "page":
                 return Response("<html>Welcome</html>")
             said = {"message": f"No {name} for {request.headers.get('authorization')}."}
@@ -90,8 +95,18 @@ class Scripted:
         parts = email.message_from_bytes(head + await request.body()).get_payload()
         form = {part.get_param("name", header="content-disposition"): part.get_payload(decode=True) for part in parts}
         assert form["purpose"] == b"batch"
-        file = {"id": self._keep(form["file"]), "bytes": len(form["file"]), "created_at": 1, "filename": "f.jsonl"}
-        return JSONResponse(FileObject(**file, object="file", purpose="batch", status="processed").to_dict())
+        self.filenames[file_id := self._keep(form["file"])] = next(
+            filter(None, (part.get_filename() for part in parts))
+        )
+        return JSONResponse(self._file(file_id))
+
+    async def list_files(self, request):
+        uploads = [self._file(file_id) for file_id in reversed(self.filenames) if file_id in self.files]
+        return JSONResponse({"object": "list", "data": uploads, "has_more": False})
+
+    def _file(self, file_id):
+        file = {"id": file_id, "bytes": len(self.files[file_id]), "created_at": 1, "filename": self.filenames[file_id]}
+        return FileObject(**file, object="file", purpose="batch", status="processed").to_dict()
 
     async def content(self, request):
         found = self.files.get(request.path_params["id"])

@@ -66,6 +66,40 @@ async def test_other_endpoints(endpoint, body, field, tmp_path):
         assert result["response"]["body"][field] and batch.usage.input_tokens
 
 
+async def test_objects_and_lists_have_no_null_that_openais_schema_forbids(tmp_path):
+    """The SDK's types allow None in every optional field, so they alone would not notice."""
+
+    async def check_lists(count):
+        for path, kind in (("batches", Batch), ("files", FileObject)):
+            page = (await test.client.get(f"/v1/{path}")).json()
+            assert [type(page[name]) for name in ("first_id", "last_id", "has_more")] == [str, str, bool]
+            assert len(page["data"]) >= count
+            for item in page["data"]:
+                check(item, kind)
+                check((await test.client.get(f"/v1/{path}/{item['id']}")).json(), kind)
+
+    def check(item, kind):
+        kind.model_validate(item, strict=True)
+        assert {name for name, value in item.items() if value is None} <= {"metadata"}
+
+    async with batching(tmp_path) as (test, sdk):
+        await check_lists(0)
+        assert [item async for item in sdk.batches.list()] == [item async for item in sdk.files.list()] == []
+        await run(sdk, numbered(1))
+        await run(sdk, b"nonsense")
+        await test.sockets[0].kill()
+        made = await start(sdk, numbered(1))
+        check(made.to_dict(), Batch)
+        check((await sdk.batches.cancel(made.id)).to_dict(), Batch)
+        await check_lists(3)
+
+
+async def test_a_line_that_is_a_vote_keeps_its_tally(tmp_path):
+    async with batching(tmp_path, plugins=[{"use": "vote", "wait": "all"}]) as (_, sdk):
+        [line] = await lines_of(sdk, (await run(sdk, numbered(1, redundancy=3))).output_file_id)
+        assert line["response"]["body"]["llmgate"] == {"vote": "3/3", "backends": 1}
+
+
 async def test_paging(tmp_path):
     async with batching(tmp_path) as (test, sdk):
         made = [await run(sdk, numbered(1)) for _ in range(5)]
@@ -158,6 +192,14 @@ async def test_a_stated_charset_is_used_for_a_file_that_is_not_unicode(text, enc
         assert file.bytes == len(content)
         batch = await sdk.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
         assert await answers(sdk, await ended(sdk, batch)) == [("a", text)]
+
+
+@pytest.mark.parametrize("label", ["application/octet-stream", "text/plain; charset=ISO-8859-1"])
+async def test_a_file_in_a_code_page_that_nobody_stated_is_refused(label, tmp_path):
+    content = jsonl([request("a", "привет")]).decode().encode("cp1251")
+    async with batching(tmp_path) as (_, sdk):
+        with pytest.raises(openai.BadRequestError, match="Save the file as UTF-8"):
+            await sdk.files.create(file=("f", content, label), purpose="batch")
 
 
 async def test_a_huge_upload_is_refused_before_it_is_sent_and_a_broken_one_is_removed(tmp_path):

@@ -14,6 +14,7 @@ from llmgate import Count, GatewayError, invalid, read_json
 from llmgate_batch.batches.jsonl import endpoint_of
 from llmgate_batch.batches.objects import ENDPOINTS, Batch, File, JobSettings, Options, new_id, now
 from llmgate_batch.batches.permissions import normalized
+from llmgate_batch.batches.shares import Shares
 from llmgate_batch.batches.store import Store
 from llmgate_batch.batches.upload import Upload
 
@@ -42,6 +43,7 @@ class Api:
 
     def connect(self, store: Store, changed: Callable[[], None]) -> None:
         self._store = store
+        self._shares = Shares(store)
         self._changed = changed
 
     def routes(self) -> list[Route]:
@@ -58,7 +60,8 @@ class Api:
         ]
 
     async def _upload(self, request: Request) -> Response:
-        return _json(await Upload(request, self._store, self._options).save())
+        async with self._shares.uploading(request.user.name):
+            return _json(await Upload(request, self._store, self._shares, self._options).save())
 
     async def _list_files(self, request: Request) -> Response:
         query, limit = request.query_params, _limit(request, default=10_000, most=10_000)
@@ -93,7 +96,7 @@ class Api:
         file = await self._file(request, body.input_file_id)
         if file.purpose != "batch":
             raise invalid("That file is a batch's output, not an upload.", "input_file_id")
-        self._store.require_space(file.bytes)
+        await self._shares.require_space(request.user.name, file.bytes)
         created_at = now()
         batch = Batch(
             id=new_id("batch_"),
@@ -106,16 +109,22 @@ class Api:
         )
         keep = min(body.output_expires_after.seconds, self._options.keep) if body.output_expires_after else None
         revocable = bool(await request.app.callers(request.user.name))
-        await self._store.add_batch(batch, JobSettings(normalized(request.user), revocable, keep or self._options.keep))
+        settings, most = (
+            JobSettings(normalized(request.user), revocable, keep or self._options.keep),
+            self._options.max_jobs,
+        )
+        if not await self._store.add_batch(batch, settings, most):
+            message = f"You have {most} unfinished batches (max_jobs). Wait for one to end, or cancel one."
+            raise GatewayError(429, message, code="too_many_jobs")
         self._changed()
-        return _json(batch)
+        return _json(batch.shown())
 
     async def _list_batches(self, request: Request) -> Response:
         after, limit = request.query_params.get("after") or None, _limit(request, default=20, most=100)
         return _page(await self._store.batches(request.user.name, after, limit + 1), limit)
 
     async def _show_batch(self, request: Request) -> Response:
-        return _json(await self._batch(request))
+        return _json((await self._batch(request)).shown())
 
     async def _cancel(self, request: Request) -> Response:
         def cancel(batch: Batch) -> None:
@@ -127,7 +136,7 @@ class Api:
 
         batch = await self._store.update((await self._batch(request)).id, cancel)
         self._changed()
-        return _json(batch)
+        return _json(batch.shown())
 
     async def _file(self, request: Request, file_id: str) -> File:
         if (file := await self._store.file(request.user.name, file_id)) is None:
@@ -151,8 +160,10 @@ def _limit(request: Request, *, default: int, most: int) -> int:
 def _page(found: Sequence[File | Batch], limit: int) -> Response:
     """`found` has one more than `limit` if there is another page."""
     data = found[:limit]
-    ends = {"first_id": data[0].id if data else None, "last_id": data[-1].id if data else None}
-    return _json({"object": "list", "data": data, **ends, "has_more": len(found) > limit})
+    # OpenAI's schema requires strings here, even of an empty list.
+    ends = {"first_id": data[0].id if data else "", "last_id": data[-1].id if data else ""}
+    shown = [item.shown() if isinstance(item, Batch) else item for item in data]
+    return _json({"object": "list", "data": shown, **ends, "has_more": len(found) > limit})
 
 
 def _json(value: object) -> Response:
