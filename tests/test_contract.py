@@ -94,3 +94,21 @@ class Barren:
 async def test_a_plugin_that_leaks_nothing_and_does_not_work_is_reported(plugin, words):
     with pytest.raises(AssertionError, match=words):
         await check_plugin(plugin())
+
+
+class ChatOnly:
+    @hookimpl
+    def rewrite(self, call):
+        return call if call.path != "/v1/responses" or call.get("messages")[-1] else None
+
+
+class JsonOnly:
+    @hookimpl
+    def rewrite(self, call):
+        return call.with_notes(size=len(call.json()))
+
+
+@pytest.mark.parametrize(("plugin", "path"), [(ChatOnly(), "/v1/responses"), (JsonOnly(), "/v1/audio/transcriptions")])
+async def test_a_plugin_that_fails_on_another_dialect_or_a_form_is_reported(plugin, path):
+    with pytest.raises(AssertionError, match=f"{path}: Plugin"):
+        await check_plugin(plugin)

@@ -133,7 +133,7 @@ async def test_an_ordinary_call_never_goes_to_the_provider(tmp_path):
         await queue_reaches(test.gateway, 2)
         release.set()
         assert [said(reply) for reply in await asyncio.gather(*calls)] == [DEFAULT_ANSWER] * 3
-        assert said(await ask(test, model="eu/sim")) == (503, "no_route")
+        assert said(await ask(test, model="eu/sim")) == (403, "no_route")
         assert "only in batches" in (await ask(test, model="big")).json()["error"]["message"]
         assert (await test.client.post("/tokenize", json={"model": "batch/big", "content": "a"})).status_code == 404
         forged = {"x-llmgate-deferred": '["/v1/chat/completions", [], null]'}
@@ -155,7 +155,7 @@ async def test_a_router_can_keep_a_caller_from_the_provider(tmp_path):
         replies = [
             await ask(test, region, headers={"authorization": f"Bearer key-{region}"}) for region in ("eu", "us")
         ]
-        assert ([said(reply) for reply in replies], provider.jobs) == ([(503, "no_route"), "us"], [["us"]])
+        assert ([said(reply) for reply in replies], provider.jobs) == ([(403, "no_route"), "us"], [["us"]])
 
 
 async def test_a_caller_who_leaves_early_is_dropped_from_the_job(tmp_path):

@@ -20,6 +20,30 @@ from llmgate.testing.sockets import until
 
 _TIMEOUT = 3.0
 _ROUTE_RUNS = 12
+_HELLO = [{"role": "user", "content": "Hello"}]
+_REQUESTS: dict[str, dict[str, Any]] = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]},
+    "/v1/completions": {"prompt": "Hello"},
+    "/v1/responses": {"input": "Hello"},
+    "/v1/messages": {"messages": _HELLO, "max_tokens": 100},
+    "/api/chat": {"messages": _HELLO},
+    "/completion": {"prompt": "Hello"},
+    "/v1/embeddings": {"input": ["Hello"]},
+    "/v1/audio/speech": {"input": "Hello", "voice": "alloy"},
+    "/tokenize": {"content": "Hello"},
+}
+_FORM = "/v1/audio/transcriptions"
+_ROUTES = [
+    "chat",
+    "completions",
+    "responses",
+    "messages",
+    "ollama",
+    "llama.cpp",
+    "embeddings",
+    "speech",
+    "transcriptions",
+]
 _SLOT_HELD = "a slot is still held; enter `call_next` only with `async with`, and let cancellation pass"
 
 
@@ -30,13 +54,13 @@ async def check_plugin(
     fields: Mapping[str, Any] | None = None,
     tags: Mapping[str, str] | None = None,
 ) -> None:
-    """Drives a plugin through success, failure, retry and hang-up, and raises `AssertionError` with what it broke.
+    """Drives a plugin through failures, hang-ups and every dialect, and raises `AssertionError` with what it broke.
 
-    `headers` and `fields` go into each chat request, and `tags` onto each backend, for a plugin that needs them.
+    `headers` and `fields` go into each request, and `tags` onto each backend, for a plugin that needs them.
     """
     tasks, sockets = asyncio.all_tasks(), _open_sockets()
     echo, problems = _RouteEcho(plugin), list[str]()
-    servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {})}) for _ in range(3)]
+    servers = [(SimulatedServer(slots=1), {"tags": dict(tags or {}), "routes": _ROUTES}) for _ in range(3)]
     plugins: list[object] = [echo, plugin]
     if admits := hasattr(getattr(plugin, "admit", None), "llmgate_impl"):
         plugins.append({"use": "vote", "wait": "all"})
@@ -51,6 +75,7 @@ async def check_plugin(
                 break  # With a slot gone, nothing after this would mean much.
         else:
             problems += await _crowd(test, fields or {}, [{}, {"redundancy": 3}, {"n": 2}] if admits else [{}])
+            problems += await _every_dialect(test, fields or {})
         if not any(record.outcome == "ok" for record in test.records):
             problems.append("no call succeeded; if the plugin needs `headers`, `fields` or `tags`, give them")
     if echo.differed:
@@ -138,6 +163,28 @@ async def _crowd(test: Rig, fields: Mapping[str, Any], extras: list[dict[str, An
     if len(extras) > 1 and any(reply.headers.get("x-llmgate-vote-backends", "3") != "3" for reply in replies):
         problems.append("a vote's ballots shared a backend; apply the claim's `group` in `admit`")
     return problems
+
+
+async def _every_dialect(test: Rig, fields: Mapping[str, Any]) -> list[str]:
+    """A plugin may refuse any of these, but it must not fail on one."""
+    for server in test.servers:
+        server.answer = Answer()
+    requests: list[tuple[str, dict[str, Any]]] = [
+        (path, {"json": {"model": "sim", **body, **fields, "stream": stream}})
+        for (path, body), stream in itertools.product(_REQUESTS.items(), (False, True))
+    ]
+    requests.append((_FORM, {"data": {"model": fields.get("model", "sim")}, "files": {"file": b"RIFF\xff"}}))
+    problems = []
+    for path, content in requests:
+        before = len(test.records)
+        try:
+            with contextlib.suppress(httpx.RemoteProtocolError):  # Audio that fails is cut short.
+                await test.client.post(path, timeout=_TIMEOUT, **content)
+            await until(lambda: len(test.records) > before, _TIMEOUT)  # noqa: B023
+        except (httpx.TimeoutException, AssertionError):
+            return [f"{path}: the call never ended"]
+        problems += [f"{path}: {record.error}" for record in test.records[before:] if record.code == "internal_error"]
+    return list({problem.partition(" The log")[0]: problem for problem in problems}.values())
 
 
 class _RouteEcho:

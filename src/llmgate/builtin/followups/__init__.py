@@ -1,5 +1,6 @@
 """A stored object lives on one backend, and all callers reach that with the same key."""
 
+import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
@@ -101,6 +102,8 @@ class Followups:
         holder = (await call.gateway.stores.memos.get(_key(call, name)) or b"").decode()
         if any(backend.key == holder for backend in call.gateway.pool):
             return holder
+        if not holder and call.gateway.stores.away():
+            raise GatewayError(503, f"The store that knows where {name!r} is cannot be reached.", code="store_away")
         if not holder and self._open_to_all(call, name):
             return None  # The backend may be asked.
         if field == _PREVIOUS:
@@ -134,8 +137,9 @@ class Followups:
             yield event
 
     async def _remember(self, call: Call, backend: Backend, names: Iterable[str]) -> None:
-        for name in names:
-            await call.gateway.stores.memos.put(_key(call, name), backend.key.encode(), self._keep_seconds)
+        memos, holder = call.gateway.stores.memos, backend.key.encode()
+        # Together, so that a shared store needs one round trip.
+        await asyncio.gather(*(memos.put(_key(call, name), holder, self._keep_seconds) for name in names))
 
 
 @asynccontextmanager

@@ -41,7 +41,7 @@ class CompletionMeter(Meter):
 
     def _done(self) -> None:
         self.ended = self.finished = True
-        if not self._begun:
+        if not self._begun and self.prompt_tokens is None:
             self.error = "its stream had no answer"
 
     def _read(self, seen: Shape) -> None:
