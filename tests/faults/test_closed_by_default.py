@@ -131,7 +131,8 @@ async def test_a_stored_object_is_only_its_makers_and_only_on_its_backend(made_a
     async with mocked(*servers, plugins=[KEYS], passthrough=OPENED) as test:
         home = (await test.client.post(made_at, json={"model": "sim"}, headers=ANN)).headers["x-llmgate-backend"]
         body = {"model": "sim", **fields} if method == "POST" else None
-        assert error_of(await test.client.request(method, path, json=body, headers=BOB)) == (404, "object_not_found")
+        refused = await test.client.request(method, path, json=body, headers=BOB)
+        assert (refused.status_code, test.records[-1].code) == (404, "object_not_found")
         assert sum(len(server.requests) for server in servers) == 1
         replies = [await test.client.request(method, path, json=body, headers=ANN) for _ in range(2)]
         assert [(reply.status_code, reply.headers["x-llmgate-backend"]) for reply in replies] == [(200, home)] * 2

@@ -176,9 +176,7 @@ async def test_a_500_for_what_the_caller_sent_is_not_tried_again_on_that_server(
 
 
 OVERFLOWS = [
-    {
-        "error": "Trying to keep the first 9000 tokens when context the overflows. However, the model is loaded with less."
-    },
+    {"error": "Trying to keep the first 9000 tokens when context the overflows."},
     {"error": "The number of tokens to keep from the initial prompt is greater than the context length."},
     [
         {

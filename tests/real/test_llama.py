@@ -240,3 +240,16 @@ async def test_the_nginx_recipe_serves_streams_and_the_status_page(nginx, tmp_pa
                 release.set()
                 await read_until(lines, "[DONE]")
             assert (await client.get("/admin/status", headers={"origin": process.url})).json()["backends"]
+
+
+async def test_the_nginx_recipe_does_not_make_its_clients_local(nginx, tmp_path):
+    recipe, port = re.search(r"(?s)```nginx\n(.*?)```", (ROOT / "docs/deployment.md").read_text())[1], free_port()
+    async with rig(open=None) as test, loopback_client(f"http://127.0.0.1:{port}/llm") as client:
+        location = recipe.replace("http://127.0.0.1:4000", test.url)
+        (tmp_path / "conf").write_text(
+            nginx_config(tmp_path, port, [test.url]).replace("location / ", f"{location} location / ")
+        )
+        with running(Process(["nginx", "-e", "stderr", "-c", tmp_path / "conf"], port)) as process:
+            await asyncio.to_thread(process.wait_for, "/llm/ready")
+            assert (await client.get("/admin/backends")).json()["error"]["code"] == "not_open"
+        assert (await test.client.get("/admin/backends")).status_code == 200

@@ -1,11 +1,12 @@
 import asyncio
+import contextlib
 from decimal import Decimal
 
 import openai
 import pytest
 from sqlalchemy.exc import DBAPIError
 
-from llmgate import Caller, Claim, cli
+from llmgate import Caller, Claim, GatewayError, cli, hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, until
 
 FIVE = "one two three four five"
@@ -141,3 +142,33 @@ async def test_a_task_pays_only_what_it_has_not_paid_before(database):
         await run("bob", "a b", "one")
         assert (await test.wallet(), await test.wallet("bob")) == ((-7, 7, 0), (-2, 2, 0))
     assert (database.sql("SELECT max(waived) FROM ledger_entries"), database.discrepancies()) == ([(0,)], [])
+
+
+class Guard:
+    @hookimpl
+    @contextlib.asynccontextmanager
+    async def handle(self, call, call_next):
+        async def checked(events):
+            async for event in events:
+                if b"five" in event.raw:
+                    raise GatewayError(403, "That may not be said.")
+                yield event
+
+        async with call_next(call) as reply:
+            yield reply.with_events(checked(reply.events()))
+
+
+async def test_what_was_made_before_a_guard_refused_is_charged(sqlite):
+    server = SimulatedServer(answer=Answer(f"{FIVE} six", after=5, hold=asyncio.Event()))
+    async with sqlite.gateway(server, plugins=[Guard()]) as test:
+        assert "may not be said" in (await test.chat(stream=True)).text
+        assert await test.wallet() == (-5, 5, 0)
+
+
+async def test_the_finished_parts_of_a_failed_stream_are_charged_and_the_lost_one_is_waived(sqlite):
+    server = SimulatedServer(slots=1)
+    server.script(FIVE, FIVE, Answer(FIVE, after=2, fault="error"))
+    async with sqlite.gateway(server) as test:
+        assert "error" in (await test.chat(stream=True, n=3)).text
+        assert await test.wallet() == (-10, 10, 0)
+    assert sqlite.sql("SELECT sum(amount) / sum(waived) FROM ledger_entries") == [(-5,)]

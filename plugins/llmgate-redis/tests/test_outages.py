@@ -7,6 +7,7 @@ import pytest
 
 from llmgate import GatewayError, Hold, Lease, Quota
 from llmgate.testing import Answer, until
+from tests.faults.mocks import ANN, KEYS, error_of
 from tests.support import queue_reaches, text_of
 
 QUICK = {"lease_seconds": 2.5}  # Workers count each other twice a second.
@@ -268,3 +269,13 @@ async def test_reservations_from_an_outage_are_refunded_after_it(cluster, store)
         await counted(worker)
         worker.gateway.stores.rates.settle(hold, {DAILY: 10})
     await until(lambda: [store.client.hget(key, "count") for key in store.client.keys("*quota*")] == ["20"])
+
+
+async def test_a_follow_up_waits_for_the_store_and_is_not_told_that_its_response_is_gone(cluster, store):
+    await cluster.server()
+    one, other = await cluster.workers(2, KEYS)
+    first = await one.client.post("/v1/responses", json={"model": "sim", "input": "Hi"}, headers=ANN)
+    store.kill()
+    await connected([other], False)
+    body = {"model": "sim", "input": "And?", "previous_response_id": first.json()["id"]}
+    assert error_of(await other.client.post("/v1/responses", json=body, headers=ANN)) == (503, "store_away")

@@ -13,7 +13,6 @@ from llmgate.protocol.body import Body
 from llmgate.upstream.client import UpstreamClient
 from llmgate.upstream.transports.base import UpstreamRequest
 
-_NEWER_CAP = "max_completion_tokens"
 _TOO_LARGE = re.compile(r"too (large|big|high)|at most|less than|above|exceed|maximum|range|<=|> \d", re.IGNORECASE)
 
 
@@ -39,8 +38,8 @@ def body_for(call: Call, backend: Backend, conceded: Concessions) -> tuple[Body,
     if conceded and call.added_cap and not conceded.isdisjoint((Concession.NO_CAP, Concession.NEWER_CAP)):
         if Concession.NO_CAP in conceded:
             changes[call.added_cap] = UNSET
-        elif _has_newer_cap(call):
-            changes |= {call.added_cap: UNSET, _NEWER_CAP: body.get(call.added_cap)}
+        elif newer := route.operation.newer_cap:
+            changes |= {call.added_cap: UNSET, newer: body.get(call.added_cap)}
     silent = call.stream and not backend.server_kind.streams_usage_unasked and Concession.NO_USAGE not in conceded
     asking = route.dialect.asking_for_usage(body, silent_stream=silent) if route.gated else None
     if asking:
@@ -67,18 +66,15 @@ def concession_for(error: BackendError, call: Call, conceded: Concessions, *, as
     if error.failure is not Failure.REJECTED:
         return None
     said, found = f"{error.message} {(error.body or b'')[:4096].decode(errors='replace')}", None
+    names_newer = (newer := call.route.operation.newer_cap) is not None and newer in said
     if asked_usage and ("stream_options" in said or "include_usage" in said):
         found = Concession.NO_USAGE
-    elif call.added_cap and (call.added_cap in said or _NEWER_CAP in said):
+    elif call.added_cap and (call.added_cap in said or names_newer):
         if _TOO_LARGE.search(error.message):
             found = Concession.NO_CAP
-        elif _has_newer_cap(call) and _NEWER_CAP in said:  # A server that ignores it would have no cap at all.
+        elif names_newer:  # A server that ignores it would have no cap at all.
             found = Concession.NEWER_CAP
     return None if found in conceded else found
-
-
-def _has_newer_cap(call: Call) -> bool:
-    return call.max_tokens_fields[:2] == (call.added_cap, _NEWER_CAP)
 
 
 def _with_model(query: bytes, model: str) -> bytes:

@@ -1,6 +1,7 @@
 """Makes requests to one backend, with its transport, credentials and timeouts."""
 
 import functools
+import io
 import re
 import zlib
 from collections.abc import Callable, Iterator
@@ -115,16 +116,16 @@ def decoded(response: UpstreamResponse) -> UpstreamResponse:
 async def read_whole(
     response: UpstreamResponse, timeouts: Timeouts, limit: int, hold: Callable[[int], None] | None = None
 ) -> bytes:
-    chunks, size, timeout = [], 0, timeouts.first_byte
-    while chunk := await response.read(timeout):
-        chunks.append(chunk)
-        size += len(chunk)
-        timeout = timeouts.silence
-        if size > limit:
-            raise too_large("its answer", limit, "reply_bytes")
-        if hold is not None and size > _SMALL_REPLY:
-            hold(len(chunk))
-    return b"".join(chunks)
+    timeout = timeouts.first_byte
+    with io.BytesIO() as whole:  # Joining a list would take twice the memory. A traceback may keep this frame.
+        while chunk := await response.read(timeout):
+            size, timeout = whole.tell() + len(chunk), timeouts.silence
+            if size > limit:
+                raise too_large("its answer", limit, "reply_bytes")
+            if hold is not None and size > _SMALL_REPLY:
+                hold(len(chunk))
+            whole.write(chunk)
+        return whole.getvalue()
 
 
 def too_large(what: str, limit: int, name: str) -> BackendError:

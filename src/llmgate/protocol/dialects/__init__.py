@@ -8,6 +8,7 @@ ANTHROPIC = anthropic.Anthropic()
 OLLAMA = ollama.Ollama()
 LLAMA = llamacpp.LlamaCpp()
 SGLANG = sglang.Sglang()
+INVOCATIONS = chat.Invocations()
 GENERIC = generic.Generic()
 
-BY_PATH = {path: d for d in (OPENAI, RESPONSES, ANTHROPIC, OLLAMA, LLAMA, SGLANG) for path in d.operations}
+BY_PATH = {path: d for d in (OPENAI, RESPONSES, ANTHROPIC, OLLAMA, LLAMA, SGLANG, INVOCATIONS) for path in d.operations}

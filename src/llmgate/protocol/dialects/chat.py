@@ -11,12 +11,12 @@ from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.dialects.completions import completion_events
 from llmgate.protocol.dialects.meter import ABORTED, Meter
-from llmgate.protocol.dialects.operation import CAPS, CHOICES, Operation
+from llmgate.protocol.dialects.operation import ANY_WORK, CAPS, CHOICES, Operation
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
 
 COMPLETION = Operation(text=("prompt",), prompt_lists=("prompt",), max_tokens=CAPS, choices=CHOICES)
-CHAT = replace(COMPLETION, preamble=("tools",), messages=("messages",))
+CHAT = replace(COMPLETION, preamble=("tools",), messages=("messages",), newer_cap="max_completion_tokens")
 _FAILED = ("abort", "error")
 
 
@@ -82,3 +82,11 @@ class OpenAI(Dialect):
 
     def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
         return completion_events(answer, include_usage=include_usage) if answer.get("choices") else None
+
+
+class Invocations(OpenAI):
+    """SageMaker's one route, which vLLM and SGLang serve as whichever of OpenAI's the body suits."""
+
+    name = "invocations"
+    operations = {"/invocations": ANY_WORK}
+    default_operation = ANY_WORK

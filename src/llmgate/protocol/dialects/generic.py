@@ -1,17 +1,14 @@
 """Routes with OpenAI's errors and no end marker that we know: embeddings, ranking, audio and images."""
 
-from msgspec.structs import replace
-
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
-from llmgate.protocol.dialects.operation import ANY_PROMPT, CAPS, CHOICES, Operation
+from llmgate.protocol.dialects.operation import ANY_WORK, Operation
 
 _NO_PROMPT = (
     *("/v1/embeddings", "/embedding", "/v1/rerank", "/v1/reranking", "/v2/rerank", "/v1/score"),
     *("/v1/images/generations", "/v1/images/edits", "/v1/images/variations"),
 )
 _AUDIO = ("/v1/audio/speech", "/v1/audio/transcriptions", "/v1/audio/translations")
-_ANY_WORK = replace(ANY_PROMPT, prompt_lists=("prompt",), max_tokens=CAPS, choices=CHOICES)
 
 
 class Generic(Dialect):
@@ -20,7 +17,7 @@ class Generic(Dialect):
         **dict.fromkeys(_NO_PROMPT, Operation()),
         **dict.fromkeys(_AUDIO, Operation(answers_json=False, beats=False)),
     }
-    default_operation = _ANY_WORK
+    default_operation = ANY_WORK
 
     def knows_answer_count(self, body: Body) -> bool:
         return False

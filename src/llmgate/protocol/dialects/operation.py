@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body, JsonBody
@@ -31,10 +32,12 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """Those that may hold several prompts, each with answers of its own."""
     max_tokens: tuple[str, ...] = ()
     """The first is the one that every server reads."""
+    newer_cap: str | None = None
+    """The one that some hosted models take in its place, and refuse beside it."""
     choices: tuple[str, ...] = ()
     """The first that is set counts."""
     nested_in: str | None = None
-    """The object that holds those two, if they are not at the top. SGLang takes a list, with one for each prompt."""
+    """The object that holds the caps and the choices, if it is not the body. SGLang takes one for each prompt."""
     answers_json: bool = True
     """Whether a plain answer that is not JSON is the server's failure."""
     beats: bool = True
@@ -87,7 +90,7 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
         return max(limits) if all(limits) else None
 
     def capped(self, body: Body, most: int, *, one_field: bool) -> dict[str, Any]:
-        """The top-level fields to change. With `one_field`, none is added beside `max_completion_tokens`."""
+        """The top-level fields to change. With `one_field`, none is added beside `newer_cap`."""
         if not self.max_tokens:
             return {}
         holders = self._holders(body)
@@ -99,7 +102,7 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
     def _capped(self, held: Mapping[str, Any], most: int, one_field: bool) -> dict[str, Any]:
         usual, stated = self.max_tokens[0], self._caps(held)
-        if usual not in stated and not (one_field and "max_completion_tokens" in stated):
+        if usual not in stated and not (one_field and self.newer_cap in stated):
             changes = dict.fromkeys([usual, *stated], min([most, *filter(None, map(_limit, stated.values()))]))
         else:
             changes = {name: _lowered(value, most) for name, value in stated.items() if not _within(value, most)}
@@ -126,6 +129,8 @@ ANY_PROMPT = Operation(
     answers_json=False,
 )
 """For a route that takes no slot, such as /tokenize."""
+ANY_WORK = replace(ANY_PROMPT, prompt_lists=("prompt",), max_tokens=CAPS, choices=CHOICES)
+"""For a route that may generate, in a way that no dialect describes."""
 
 
 def _limit(value: object) -> int:
