@@ -14,7 +14,7 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import psutil
+import httpx
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -29,7 +29,7 @@ CONFIG = """backends = [{{ url = "{url}", models = ["sim"], slots = 64 }}]
 timeouts = {{ upload = {patience}, client = {patience} }}
 [[plugins]]
 use = "auth"
-keys = [{{ name = "ann", key = "ann" }}, {{ name = "bob", key = "bob" }}]
+keys = [{{ name = "ann", key = "ann" }}, {{ name = "bob", key = "bob", admin = true }}]
 """
 
 
@@ -133,7 +133,7 @@ async def status_of(port: int, request: bytes, stack: contextlib.ExitStack) -> i
 
 
 async def measure(sent: Input, patience: float = 5) -> Result:
-    """Ends when every copy has a status, and the gateway holds nothing more for them."""
+    """Ends when every copy has a status, and its call has ended."""
     request, result = sent.request(), Result()
 
     async def watch(lines: AsyncIterator[str]) -> None:
@@ -150,7 +150,7 @@ async def measure(sent: Input, patience: float = 5) -> Result:
         with contextlib.ExitStack() as stack:
             copies = (status_of(gateway.port, request, stack) for _ in range(sent.copies))
             result.statuses.update(await asyncio.gather(*copies))
-            while clients_of(process, gateway.port) > 1 and sent.copies > 1:
+            while sent.copies > 1 and await calls_ended(client) < sent.copies:
                 await asyncio.sleep(0.1)
         if watching.done() or (await client.post(CHAT, content=chat("Hello"))).is_error:
             raise RuntimeError("The other caller was not served.")
@@ -160,8 +160,8 @@ async def measure(sent: Input, patience: float = 5) -> Result:
     return result
 
 
-def clients_of(process: psutil.Process, port: int) -> int:
-    return sum(1 for each in process.net_connections() if each.laddr[1:] == (port,) and each.raddr)
+async def calls_ended(client: httpx.AsyncClient) -> float:
+    return sum(map(float, re.findall(r"(?m)^llmgate_calls_total.* (\S+)$", (await client.get("/metrics")).text)))
 
 
 async def main() -> None:

@@ -6,6 +6,7 @@ import json
 import socket
 import sys
 
+import psutil
 import pytest
 
 from benchmarks import overload
@@ -54,15 +55,17 @@ async def connected(url):
 
 @pytest.fixture
 async def impatient(tmp_path):
-    async with serve(SimulatedServer(), lifespan="off") as server:
-        (tmp_path / "llmgate.toml").write_text(f'backends = ["{server.url}"]\ntimeouts.headers = 0.3')
+    async with serve(SimulatedServer(answer=LONG_ANSWER, tokens_per_event=20), lifespan="off") as server:
+        (tmp_path / "llmgate.toml").write_text(
+            f'backends = ["{server.url}"]\ntimeouts = {{ headers = 0.3, client = 0.5 }}'
+        )
         async with serving(*LLMGATE, "serve", cwd=tmp_path) as gateway:
-            yield gateway.url
+            yield gateway
 
 
 async def test_a_connection_that_sends_no_whole_head_is_closed(impatient):
     async def answer_to(sent):
-        async with connected(impatient) as (reader, writer), asyncio.timeout(20):
+        async with connected(impatient.url) as (reader, writer), asyncio.timeout(20):
             writer.write(sent)
             return await reader.read()
 
@@ -71,12 +74,21 @@ async def test_a_connection_that_sends_no_whole_head_is_closed(impatient):
     assert answers == [b""] * 4
 
 
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_socket_of_a_client_that_reads_nothing_is_closed(impatient, stream):
+    async with connected(impatient.url) as (reader, writer):
+        writer.write(post(chat("Hello", stream=stream)))
+        assert await reader.readline() == b"HTTP/1.1 200 OK\r\n"
+        sockets, own = psutil.Process(impatient.process.pid).net_connections, writer.get_extra_info("sockname")
+        await until(lambda: own not in [each.raddr for each in sockets()])
+
+
 async def test_trailers_count_as_headers_and_a_large_cookie_passes(impatient):
     head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: localhost\r\ntransfer-encoding: chunked\r\n\r\n"
-    async with connected(impatient) as (reader, writer):
+    async with connected(impatient.url) as (reader, writer):
         writer.write(head + b"1\r\n{\r\n0\r\n" + b"a: b\r\n" * 200_000)
         assert (await reader.readline()).split()[1] == b"431"
-    async with loopback_client(impatient) as client:
+    async with loopback_client(impatient.url) as client:
         assert (await client.get("/v1/models", headers={"cookie": "a" * 60_000})).status_code == 200
 
 

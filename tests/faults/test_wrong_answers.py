@@ -175,3 +175,12 @@ async def test_a_completions_vote_goes_only_where_completions_are_served():
     async with rig((only_chat, {"routes": ["chat"]}), both, plugins=["vote"]) as test:
         assert (await test.client.post("/v1/request", json={"model": "sim", "prompt": "Hi"})).status_code == 200
         assert (len(only_chat.requests), {request.path for request in both.requests}) == (0, {"/v1/completions"})
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/messages"])
+async def test_an_answer_that_vllm_aborts_is_retried_or_ends_in_an_error(path):
+    servers = [SimulatedServer(kind="vllm", answer="one two three") for _ in range(2)]
+    async with rig(*servers, plugins=off("affinity", "balance")) as test:
+        servers[0].script(*[Answer("one two three", after=2, fault="abort")] * 2)
+        assert "one two three" in (await test.client.post(path, json=chat_body())).text
+        assert "it aborted the answer" in (await test.client.post(path, json=chat_body(stream=True))).text

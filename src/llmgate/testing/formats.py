@@ -25,6 +25,7 @@ class Job:
     prompt_tokens: int
     cached_tokens: int = 0
     prefill: float = 0.0
+    aborted: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(12))
 
     def text(self, index: int = 0) -> str:
@@ -37,6 +38,9 @@ class Chat:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.model = job.request.get("model")
+        self._unsent = [len(job.text(index)) for index in range(len(job.texts))]
+        # vLLM gives the reason with the last text, unless an end-of-text token came after it.
+        self._ends_early = job.kind == "vllm" and job.truncated and not job.tool_calls
 
     def opening(self) -> Iterator[Event]:
         for index in range(len(self.job.texts)):
@@ -44,20 +48,24 @@ class Chat:
             yield self._chunk(index, {"role": "assistant", "content": None, **reasoning})
 
     def delta(self, index: int, text: str) -> Event:
-        return self._chunk(index, {"content": text})
+        self._unsent[index] -= len(text)
+        return self._chunk(index, {"content": text}, "length" if self._ends_early and not self._unsent[index] else None)
 
     def closing(self) -> Iterator[Event]:
         job, wants_usage = self.job, (self.job.request.get("stream_options") or {}).get("include_usage")
         for index in range(len(job.texts)):
             for number, call in enumerate(self._tool_calls()):
                 yield self._chunk(index, {"tool_calls": [call | {"index": number}]})
-            yield self._chunk(index, {}, self._finish(), {} if wants_usage else self._timings(index))
+            if job.aborted or not self._ends_early:
+                yield self._chunk(index, {}, self._finish(), {} if wants_usage else self._timings(index))
             if wants_usage and (job.kind == "llama.cpp" or index == len(job.texts) - 1):
                 yield Event.sse(self._head(True) | {"choices": [], "usage": self._usage(index)} | self._timings(index))
         yield DONE
 
     def error(self, body: Json) -> Iterator[Event]:
         yield Event.sse(body if "error" in body else {"error": body})
+        if self.job.kind in ("vllm", "sglang"):
+            yield DONE
 
     def whole(self) -> Json:
         choices = [{"index": i, **self._said(i), "finish_reason": self._finish()} for i in range(len(self.job.texts))]
@@ -75,6 +83,8 @@ class Chat:
         ]
 
     def _finish(self) -> str:
+        if self.job.aborted:
+            return "abort"
         return "length" if self.job.truncated else "tool_calls" if self.job.tool_calls else "stop"
 
     def _head(self, chunk: bool) -> Json:
@@ -90,7 +100,8 @@ class Chat:
         made = len(job.texts[index]) if job.kind == "llama.cpp" else sum(map(len, job.texts))
         read = job.prompt_tokens
         counts = {"prompt_tokens": read, "completion_tokens": made, "total_tokens": read + made}
-        return counts | {"prompt_tokens_details": {"cached_tokens": job.cached_tokens}}
+        details = None if job.kind == "vllm" else {"cached_tokens": job.cached_tokens}  # It needs a flag to tell.
+        return counts | {"prompt_tokens_details": details}
 
     def _timings(self, index: int) -> Json:
         job = self.job
@@ -161,7 +172,7 @@ class Messages(Chat):
             "role": "assistant",
             "model": self.model,
             "content": content,
-            "stop_reason": "max_tokens" if job.truncated else "tool_use" if job.tool_calls else "end_turn",
+            "stop_reason": {"length": "max_tokens", "tool_calls": "tool_use", "stop": "end_turn"}.get(self._finish()),
             "stop_sequence": None,
             "usage": usage | {"output_tokens": len(job.texts[0])},
         }
@@ -205,7 +216,7 @@ class Responses(Chat):
             "object": "response",
             "created_at": int(time.time()),
             "model": self.model,
-            "status": "completed",
+            "status": "incomplete" if job.truncated and job.kind == "vllm" else "completed",
             "output": self._items(),
             "usage": usage | {"input_tokens_details": {"cached_tokens": job.cached_tokens}},
         }

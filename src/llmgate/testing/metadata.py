@@ -49,3 +49,9 @@ def error_body(kind: str, status: int, message: str) -> dict[str, Any]:
     error_type = "invalid_request_error" if status < 500 else "server_error"
     error = {"message": message, "type": error_type, "code": None if kind in ("ollama", "openai") else status}
     return {"object": "error", **error} if kind == "sglang" else {"error": error}
+
+
+def overflow_message(kind: str, tokens: int, context: int) -> str:
+    if kind == "vllm":
+        return f"This model's maximum context length is {context} tokens. Your prompt contains {tokens} input tokens."
+    return f"the request ({tokens} tokens) exceeds the available context size"

@@ -21,8 +21,8 @@ class Answer:
     """How many tokens come before `hold` and `fault`."""
     hold: asyncio.Event | None = None
     """The answer goes on when this is set."""
-    fault: Literal["die", "stop", "error"] | None = None
-    """The connection is reset, the stream just ends, or it ends with an error event."""
+    fault: Literal["die", "stop", "error", "abort"] | None = None
+    """The connection is reset, the stream just ends, it ends with an error event, or as vLLM ends one it aborts."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from llmgate.protocol import Event
 from llmgate.routes import MODEL_ROUTES
 from llmgate.testing.engine import Engine, Slot, Tokens, encode
 from llmgate.testing.formats import FORMATS, Chat, Job
-from llmgate.testing.metadata import describe, error_body
+from llmgate.testing.metadata import describe, error_body, overflow_message
 from llmgate.testing.script import Answer, Received, Refusal
 
 Step = Answer | Refusal | str
@@ -148,7 +148,13 @@ class SimulatedServer:
         if "embed" in path and "input" not in fields:
             return Refusal(400, "input is required")
         if len(prompt) > self.context:
-            return Refusal(400, f"the request ({len(prompt)} tokens) exceeds the available context size")
+            return Refusal(400, overflow_message(self.kind, len(prompt), self.context))
+        if self.kind == "vllm" and (fields.get("max_tokens") or 0) > self.context:
+            return Refusal(
+                400, f"max_tokens={fields['max_tokens']} cannot be greater than max_model_len={self.context}."
+            )
+        if self.kind == "vllm" and count > 1 and fields.get("temperature") == 0:
+            return Refusal(400, f"n must be 1 when using greedy sampling, got {count}.")
         width = count if self.kind == "llama.cpp" else 1
         if width > (self.slots or width):
             return Refusal(400, "n_cmpl cannot be greater than the number of slots")
@@ -169,7 +175,7 @@ class SimulatedServer:
         if streams:  # Only now, so that a client that has the end finds the slot free.
             await send({"type": "http.response.body", "body": closing})
             return None
-        if answer.fault:
+        if answer.fault and not job.aborted:
             return Refusal(500, "The simulated server failed.")
         return JSONResponse(writer.whole()) if path in FORMATS else _other_route(path, fields, job)
 
@@ -212,7 +218,9 @@ class SimulatedServer:
         slot.tokens = prompt + encode(["assistant", *job.text().split()])
         if answer.fault == "error":
             return _joined(writer.error(error_body(self.kind, 500, "The simulated server failed.")))
-        return b"" if answer.fault else _joined(writer.closing())
+        if answer.fault == "abort":
+            job.aborted, job.texts = True, [text[: answer.after] for text in job.texts]
+        return b"" if answer.fault == "stop" else _joined(writer.closing())
 
     async def _decode(self, writer: Chat, answer: Answer) -> AsyncGenerator[list[Event], None]:
         texts, began = writer.job.texts, monotonic()

@@ -3,10 +3,12 @@
 import re
 from typing import Any
 
+from msgspec import Struct
+
 from llmgate.errors import GatewayError
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect
-from llmgate.protocol.dialects.meter import Meter, token_count
+from llmgate.protocol.dialects.meter import ABORTED, Meter, token_count
 from llmgate.protocol.dialects.operation import CAPS, Operation
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
@@ -18,13 +20,21 @@ _PING = Event.sse({"type": "ping"}, "ping").raw
 _CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
 
 
+class _Delta(Struct, gc=False):
+    stop_reason: Any = None
+
+
 class MessagesMeter(Meter):
     class Shape(Meter.Shape):
         type: Any = None
+        stop_reason: Any = None
+        delta: _Delta | None = None
 
     marks_its_end = True
 
     _input: dict[str, int] = {}
+    _has_reason: bool | None = None
+    """vLLM ends an aborted answer as it does a whole one, but with no stop reason."""
 
     def _read(self, seen: Shape) -> None:
         if seen.type == "content_block_delta":
@@ -32,8 +42,13 @@ class MessagesMeter(Meter):
         elif seen.type == "message_start" and isinstance(seen.message, dict):
             self._read_usage(seen.message.get("usage"))
             self.completion_tokens = None  # Its count of output is a placeholder.
+        elif seen.type == "message_delta" and seen.delta is not None:
+            self._has_reason = self._has_reason or bool(seen.delta.stop_reason)
         elif seen.type == "message_stop":
             self.ended = self.finished = True
+            self.error = ABORTED if self._has_reason is False else self.error
+        elif seen.type == "message" and not seen.stop_reason:
+            self.error = ABORTED
 
     def _read_usage(self, usage: Any) -> None:
         # Anthropic counts cached input apart from the rest.
