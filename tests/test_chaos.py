@@ -92,8 +92,12 @@ async def call(client, rng, question):
     request = client.build_request("POST", path, json=body, headers={"x-api-key": rng.choice(CALLERS)})
     conduct, patience = rng.choices(["reads", "leaves", "stalls"], [8, 1, 1])[0], rng.random() / 20
     if conduct == "leaves":
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(client.send(request), patience)
+        # Not through httpx, which leaks a socket if it is cancelled as it connects.
+        _, writer = await asyncio.open_connection("127.0.0.1", request.url.port)
+        head = b"".join(b"%b: %b\r\n" % pair for pair in request.headers.raw)
+        writer.write(b"POST %b HTTP/1.1\r\n%b\r\n%b" % (path.encode(), head, request.content))
+        await asyncio.sleep(patience)
+        writer.close()
         return "left"
     async with contextlib.aclosing(await client.send(request, stream=True)) as reply:
         await asyncio.sleep(patience * (conduct == "stalls"))

@@ -278,4 +278,4 @@ async def test_a_follow_up_waits_for_the_store_and_is_not_told_that_its_response
     store.kill()
     await connected([other], False)
     body = {"model": "sim", "input": "And?", "previous_response_id": first.json()["id"]}
-    assert error_of(await other.client.post("/v1/responses", json=body, headers=ANN)) == (503, "store_away")
+    assert error_of(await other.client.post("/v1/responses", json=body, headers=ANN)) == (503, "store_unavailable")

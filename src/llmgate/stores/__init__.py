@@ -81,7 +81,7 @@ class Stores:
         self._permanent: dict[str, bytes] = {}
         self._followers: dict[MemoWatcher, str] = {}
         self.slots, self.hints, self.rates, self.memos = slots, hints, rates, memos
-        self.away: Callable[[], bool] = lambda: False
+        self.unavailable: Callable[[], bool] = lambda: False
         """Whether shared stores cannot be reached now, so that a memo which is not found may still exist."""
         self.kept: dict[str, Any] = {}
         """Whatever a plugin must hand to its successor when its options change, under its name."""

@@ -102,8 +102,10 @@ class Followups:
         holder = (await call.gateway.stores.memos.get(_key(call, name)) or b"").decode()
         if any(backend.key == holder for backend in call.gateway.pool):
             return holder
-        if not holder and call.gateway.stores.away():
-            raise GatewayError(503, f"The store that knows where {name!r} is cannot be reached.", code="store_away")
+        if not holder and call.gateway.stores.unavailable():
+            raise GatewayError(
+                503, f"The store that knows where {name!r} is cannot be reached.", code="store_unavailable"
+            )
         if not holder and self._open_to_all(call, name):
             return None  # The backend may be asked.
         if field == _PREVIOUS:
