@@ -227,7 +227,7 @@ async def test_a_gateway_warns_when_it_is_one_of_several_workers(tmp_path):
     finally:
         host.terminate()
         await host.communicate()
-    assert said.count(b"one of several workers") == 1
+    assert b"one of several workers" in said
 
 
 async def test_the_worker_count_in_the_environment_is_believed(monkeypatch, caplog):

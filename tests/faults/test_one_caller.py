@@ -17,13 +17,14 @@ from tests.support import LLMGATE, serving, text_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the gateway's memory from /proc")
 IDLE_MB = 50
+SHARE_MB = 268  # The default `caller_bytes`.
 EXPECTED = {
     "40 MB of header lines": ({431}, 20),
     "One header of 40 MB": ({431}, 20),
-    "40 gzip bodies of 58 KB": ({200, 429}, 537),
-    "20 uploads of 60 MB, each a byte short": ({408, 429}, 537),
-    "20 unread replies of 28 MB": ({200, 429}, 537),
-    "20 unread streams that never end": ({200}, 537),
+    "40 gzip bodies of 58 KB": ({200, 429}, 2.5 * SHARE_MB),
+    "20 uploads of 60 MB, each a byte short": ({408, 429}, 2 * SHARE_MB),
+    "20 unread replies of 28 MB": ({200, 429}, 2 * SHARE_MB),
+    "20 unread streams that never end": ({200}, 2 * SHARE_MB),
     "A form with 250 file names of 8,000 semicolons": ({200}, 20),
     "A `model` that is a list of 30 MB": ({400}, 3 * 30),
     "`messages` that are 30 MB of empty objects": ({200}, 3 * 30),

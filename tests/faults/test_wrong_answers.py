@@ -173,8 +173,10 @@ async def test_a_vote_that_is_a_task_has_its_tally_in_the_body():
 async def test_a_completions_vote_goes_only_where_completions_are_served():
     only_chat, both = SimulatedServer(), SimulatedServer()
     async with rig((only_chat, {"routes": ["chat"]}), both, plugins=["vote"]) as test:
-        assert (await test.client.post("/v1/request", json={"model": "sim", "prompt": "Hi"})).status_code == 200
-        assert (len(only_chat.requests), {request.path for request in both.requests}) == (0, {"/v1/completions"})
+        for body in (chat_body(), {"model": "sim", "prompt": "Hi"}):
+            assert (await test.client.post("/v1/request", json=body)).status_code == 200
+    paths = [[request.path for request in server.requests].count("/v1/completions") for server in (only_chat, both)]
+    assert paths == [0, 3]
 
 
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions", "/v1/messages"])

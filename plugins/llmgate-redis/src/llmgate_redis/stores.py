@@ -28,7 +28,7 @@ class RedisStores:
             "hints": RedisHints(client, stores.hints),
             "rates": RedisRates(client, counters),
             "memos": self._memos,
-            "away": lambda: client.down,
+            "unavailable": lambda: client.down,
         }
         self._replaced = {name: getattr(stores, name) for name in self._redis_stores}
         self._active_options: list[Options] = []
