@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
+from urllib.parse import parse_qsl, urlencode
 
 from msgspec import UNSET, Struct, field
 from msgspec.structs import replace
@@ -64,6 +65,9 @@ class Client:
 
     def hold(self, size: int) -> None:
         """Counts more bytes against the caller's share of memory, until the call ends. Raises `GatewayError`."""
+
+    async def wait_to_hold(self, size: int) -> None:
+        """As `hold`, but other calls first get a moment to free the room."""
 
     def accepted(self) -> None:
         """For the core to say that the call has a slot, or a place in the queue."""
@@ -187,6 +191,11 @@ class Call(Struct, frozen=True, eq=False):
     def with_metering(self) -> Call:
         """Says that its usage will be charged, so an exact count is worth asking the backend in another way."""
         return replace(self, metered=True)
+
+    def with_query(self, **values: str) -> Call:
+        """Sets parameters of the query."""
+        kept = [pair for pair in parse_qsl(self.query.decode("latin-1"), True) if pair[0] not in values]
+        return replace(self, query=urlencode([*kept, *values.items()]).encode())
 
     def with_route(self, route: ModelRoute) -> Call:
         """Sends it to another of the backend's routes. The client is still answered in its own dialect."""

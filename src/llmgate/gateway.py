@@ -263,7 +263,12 @@ class Gateway:
         found = self._completed(written)
         backends = make_backends(found.pop("backends"), self.directory)
         plugins = load_plugins(found.pop("plugins"), self.directory, self._runner.snapshot.plugins)
-        return Snapshot(plugins, make_settings(found)), backends
+        snapshot = Snapshot(plugins, make_settings(found))
+        # Only the file can say so. `--open` was given for the file as it was then.
+        meant = "open" in written and make_settings({"open": written["open"]}).open
+        if self.providers("authenticate") and not (snapshot.chain.authenticate or meant):
+            raise ConfigError("no plugin authenticates any more. If that is meant, write `open = true`.")
+        return snapshot, backends
 
 
 @contextlib.contextmanager

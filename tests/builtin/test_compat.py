@@ -8,14 +8,6 @@ from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, ch
 from tests.support import HELLO, SSE_HEAD, anthropic_client, chunked, chunks_of, off, openai_client, raw_rig
 
 
-@pytest.mark.parametrize(("plugins", "words"), [([], 9), (["compat"], 2)])
-async def test_ollama_gets_the_only_limit_that_it_reads(plugins, words):
-    async with rig(SimulatedServer(kind="ollama"), plugins=plugins) as test:
-        reply = await test.chat(max_completion_tokens=2, stream_options={"include_usage": True})
-    assert len(reply.json()["choices"][0]["message"]["content"].split()) == words
-    assert ("stream_options" in test.servers[0].requests[0].json) == (not plugins)
-
-
 async def test_the_sdks_response_helper_works_on_llama_cpps_events():
     server = SimulatedServer(answer=Answer(DEFAULT_ANSWER, tool_calls=[("add", {"a": 1})]))
     async with rig(server, plugins=["compat"]) as test, openai_client(test.url) as sdk:

@@ -9,7 +9,7 @@ from starlette.testclient import TestClient
 
 from llmgate import Backend, Caller, ConfigError, Gateway, hookimpl
 from llmgate.testing import SimulatedServer, chat_body, loopback_client, rig, serve, until
-from tests.faults.mocks import ANN, BOB, KEYS, Mock, error_of, mocked
+from tests.faults.mocks import ANN, BOB, KEYS, Mock, completion, error_of, mocked
 from tests.support import LLMGATE, serving
 
 CHAT = "/v1/chat/completions"
@@ -146,13 +146,69 @@ async def test_a_list_of_stored_objects_shows_only_the_callers_own_and_the_share
     }
     server, plugins = (
         Mock(lambda body: {"id": "anns"} if body else listed),
-        [KEYS, {"use": "followups", "shared": ["hand*"]}],
+        [KEYS, {"use": "followups", "shared": {"hand*": "a"}}],
     )
     async with mocked(server, plugins=plugins, passthrough=OPENED) as test:
         await test.client.post("/v1/files", json={"purpose": "x"}, headers=ANN)
         for key, own in ((ANN, ["anns", "handbook"]), (BOB, ["handbook"])):
             reply = await test.client.get("/v1/files", headers=key)
             assert ([item["id"] for item in reply.json()["data"]], "others" in reply.text) == (own, False)
+
+
+async def test_pages_of_others_objects_are_skipped():
+    pages = iter([{"id": "anns"}, *({"data": [{"id": name}], "has_more": True} for name in ("x", "y", "anns"))])
+    async with mocked(server := Mock(lambda body: next(pages)), plugins=[KEYS], passthrough=OPENED) as test:
+        await test.client.post("/v1/files", json={"purpose": "x"}, headers=ANN)
+        assert (await test.client.get("/v1/files?limit=1", headers=ANN)).json()["data"] == [{"id": "anns"}]
+    assert server.requests[-1].url.query == "limit=1&after=y"
+
+
+async def test_a_shared_object_is_used_where_it_is_and_no_caller_may_delete_it():
+    plugins = [KEYS, {"use": "followups", "shared": {"handbook": "b"}}]
+    async with mocked(Mock(), Mock({"id": "handbook"}), plugins=plugins, passthrough=OPENED) as test:
+        replies = [await test.client.get("/v1/files/handbook", headers=ANN) for _ in range(2)]
+        assert [reply.headers["x-llmgate-backend"] for reply in replies] == ["b", "b"]
+        assert (await test.client.delete("/v1/files/handbook", headers=ANN)).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "answer", "mine"),
+    [
+        ("/v1/messages", {"tools": [{"name": "code_execution"}]}, {"container": {"id": "it"}}, True),
+        ("/v1/responses", {"store": False}, {"output": [{"id": "item", "container_id": "it"}]}, True),
+        ("/v1/chat/completions", {"store": True}, completion(id="it"), True),
+        ("/v1/files", {}, {"id": "upload", "file": {"id": "it"}}, True),
+        ("/v1/messages", {"tools": [{"name": "code_execution"}]}, {"content": [{"input": {"file_id": "it"}}]}, False),
+        ("/v1/responses", {}, {"metadata": {"file_id": "it"}}, False),
+    ],
+)
+async def test_a_caller_owns_what_its_call_made_and_not_what_it_had_written(path, fields, answer, mine):
+    async with mocked(Mock(answer), plugins=[KEYS], passthrough=OPENED) as test:
+        assert (await test.client.post(path, json={"model": "sim", **fields}, headers=ANN)).is_success
+        assert (await test.client.get("/v1/files/it", headers=ANN)).is_success == mine
+
+
+async def test_an_id_inside_a_file_gives_no_ownership():
+    answers = iter([{"id": "anns"}, {"id": "bobs"}])
+    async with mocked(Mock(lambda body: next(answers)), plugins=[KEYS], passthrough=OPENED) as test:
+        await test.client.post("/v1/files", json={}, headers=ANN)
+        assert (await test.client.get("/v1/files/anns/content", headers=ANN)).json() == {"id": "bobs"}
+        assert (await test.client.get("/v1/files/bobs", headers=ANN)).status_code == 404
+
+
+async def test_one_callers_ids_do_not_push_out_anothers():
+    answers = iter([{"id": "anns"}, {"output": [{"id": f"item-{n}"} for n in range(100_001)]}, {}])
+    async with mocked(Mock(lambda body: next(answers)), plugins=[KEYS]) as test:
+        for key, fields in ((ANN, {}), (BOB, {}), (ANN, {"previous_response_id": "anns"})):
+            assert (await test.client.post("/v1/responses", json={"model": "sim", **fields}, headers=key)).is_success
+
+
+async def test_open_from_outside_the_file_does_not_let_a_reload_lose_auth(tmp_path):
+    (path := tmp_path / "llmgate.toml").write_text('plugins = [{ use = "auth", keys = [{ name = "a", key = "a" }] }]')
+    async with (gateway := Gateway.from_toml(path, open=True)).lifespan():
+        path.write_text("backends = []")
+        with pytest.raises(ConfigError, match="no plugin authenticates any more"):
+            await gateway.reload()
 
 
 async def test_a_tools_own_file_id_is_no_reference():

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, PlainTextResponse
 from llmgate import Backend, Gateway, GatewayMiddleware, State, hookimpl
 from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, rig, until
 from tests.faults.mocks import DONE, Mock, chunk, completion, error_of, mocked, refusal, said, stream
-from tests.support import LLMGATE, off, read_until, serving, text_of
+from tests.support import LLMGATE, http_reply, off, raw_rig, read_until, serving, text_of
 
 WEBSOCKET = {
     "connection": "Upgrade",
@@ -125,7 +125,6 @@ class Capping:
             {"max_completion_tokens", "stream_options"},
             3,
         ),
-        ({"max_tokens"}, "max_tokens is too large: 4096. This model supports at most 1024.", {"stream_options"}, 4),
         ({"stream_options"}, 'Unknown name "stream_options": Cannot find field.', {"max_tokens"}, 3),
     ],
 )
@@ -136,6 +135,33 @@ async def test_a_field_that_the_gateway_adds_causes_no_refusal(refused, words, s
         assert (server.bodies[-1].keys() - {"model", "messages", "stream"}, len(server.bodies)) == (sent, requests)
         own = {"max_tokens": 9, "stream_options": {"include_usage": True}}
         assert (await test.chat(stream=True, **own)).status_code == 400  # The client's own fields are its own.
+
+
+async def test_our_cap_is_lowered_to_the_models_own_limit():
+    words = "max_tokens is too large: 4096. gpt-4-0613 supports at most 1024."
+    server = Mock(lambda body: refusal(400, words) if body.get("max_tokens") != 1024 else completion())
+    async with mocked(server, plugins=[Capping()]) as test:
+        assert said(await test.chat()) == "Fine."
+
+
+async def test_a_caller_cannot_provoke_the_removal_of_our_cap():
+    server = Mock(refusal(400, "min_tokens must be less than or equal to max_tokens=4096, got 5000."))
+    async with mocked(server, plugins=[Capping()]) as test:
+        assert (await test.chat(min_tokens="+5000")).status_code == 400
+    assert [body["max_tokens"] for body in server.bodies] == [4096]
+
+
+async def test_a_server_that_closes_every_connection_is_not_probed_before_every_call():
+    paths = []
+
+    async def closing(wire):
+        paths.append((await wire.request())[0].split()[1])
+        await wire.send(http_reply(headers=b"content-type: application/json\r\nconnection: close\r\n"))
+
+    async with raw_rig(closing, plugins=[], backend={"kind": "vllm"}) as test:
+        for _ in range(20):
+            assert (await test.chat()).status_code == 200
+    assert paths.count(b"/v1/models") < 10
 
 
 async def test_a_cap_is_never_dropped_for_being_too_small():

@@ -8,11 +8,12 @@ import sys
 
 import psutil
 import pytest
+from starlette.responses import Response
 
 from benchmarks import overload
 from benchmarks.overload import MB, chat, form, post
 from llmgate.testing import Answer, SimulatedServer, loopback_client, rig, serve, until
-from tests.faults.mocks import ANN, BOB, KEYS, error_of
+from tests.faults.mocks import ANN, BOB, KEYS, Mock, completion, error_of, mocked
 from tests.support import LLMGATE, serving, text_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads the gateway's memory from /proc")
@@ -134,3 +135,27 @@ async def test_an_odd_charset_in_a_form_is_no_server_error(disposition, status):
     async with rig() as test, connected(test.url) as (reader, writer):
         writer.write(form([disposition]))
         assert (await reader.readline()).split()[1] == status
+
+
+async def test_finished_replies_wait_for_room():
+    async with mocked(Mock(completion("a" * MB)), limits={"caller_bytes": 3 * MB}) as test:
+        assert [reply.status_code for reply in await asyncio.gather(*(test.chat() for _ in range(12)))] == [200] * 12
+
+
+async def test_a_download_goes_at_the_clients_pace(monkeypatch):
+    monkeypatch.setattr("llmgate.server.requester._CATCH_UP_SECONDS", 0)
+    server = Mock(Response(b"a" * (20 * MB), media_type="application/octet-stream"))
+    async with mocked(server, passthrough=["/file"], limits={"unread_bytes": 1}) as test:
+        async with connected(test.url) as (reader, writer):
+            writer.write(b"GET /file HTTP/1.0\r\n\r\n")
+            assert (await reader.read()).count(b"a" * 1000) >= 19_800
+        assert test.records[0].outcome == "ok"
+
+
+async def test_a_drain_ends_a_call_that_only_waits_for_its_reader():
+    async with rig(server := SimulatedServer(answer=LONG_ANSWER, tokens_per_event=20)) as test:
+        async with connected(test.url) as (_, writer):
+            writer.write(post(chat("Hello", stream=True)))
+            await until(lambda: server.requests and not any(backend.in_flight for backend in test.gateway.pool))
+            await test.gateway.drain(0.01)
+            await until(lambda: test.records)

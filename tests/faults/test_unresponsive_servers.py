@@ -67,6 +67,34 @@ async def test_a_call_on_a_server_that_went_down_is_also_tried_elsewhere(winner,
         assert (record.outcome, record.usage.estimated) == ("ok", False)
 
 
+async def test_a_second_try_that_is_stuck_too_is_tried_again():
+    servers = [SimulatedServer(kind="vllm", answer=Answer(hold=asyncio.Event())) for _ in range(2)]
+    async with rig(*servers, SimulatedServer(), plugins=[QUICK, {"use": "failover", "grace": 0.05}]) as test:
+        test.gateway.pool.set_state(last := test.gateway.pool.get("c"), State.DRAINING)
+        call = asyncio.create_task(test.chat())
+        for server in servers:
+            await until(lambda server=server: server.active)
+            server.loading = True
+        test.gateway.pool.set_state(last, State.READY)
+        assert (await call).headers["x-llmgate-backend"] == "c"
+        await test.idle()
+        assert [attempt.outcome for attempt in test.records[0].attempts] == ["failed", "failed", "ok"]
+
+
+async def test_silence_alone_sends_no_call_to_an_overflow_backend():
+    async with rig(SimulatedServer(), (SimulatedServer(), {"overflow_after": 60})) as test:
+        test.gateway.pool.set_state(test.gateway.pool.get("a"), State.SILENT)
+        assert (await test.chat()).headers["x-llmgate-backend"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(429, "You exceeded your current quota."), (400, "Bad input: 'Invalid API key?'")]
+)
+async def test_geminis_rate_limit_and_a_quoted_prompt_are_no_failure_of_the_account(status, message):
+    async with mocked(Mock(refusal(status, message)), plugins=[{"use": "failover", "retries": 0}]) as test:
+        assert (await test.chat("Invalid API key?")).status_code == status
+
+
 async def test_a_hang_up_ends_both_tries():
     servers = [SimulatedServer(kind="vllm", answer=Answer(hold=asyncio.Event())) for _ in range(2)]
     async with rig(*servers, plugins=[QUICK, {"use": "failover", "grace": 0.05}]) as test:

@@ -186,3 +186,22 @@ async def test_an_answer_that_vllm_aborts_is_retried_or_ends_in_an_error(path):
         servers[0].script(*[Answer("one two three", after=2, fault="abort")] * 2)
         assert "one two three" in (await test.client.post(path, json=chat_body())).text
         assert "it aborted the answer" in (await test.client.post(path, json=chat_body(stream=True))).text
+
+
+@pytest.mark.parametrize("media", ["application/json", "application/x-ndjson", "text/event-stream", "audio/wav"])
+@pytest.mark.parametrize("path", ["/v1/images/generations", "/v1/audio/speech"])
+async def test_an_empty_answer_is_a_failure_on_every_route(path, media):
+    async with mocked(Mock(Response(media_type=media)), plugins=NO_RETRIES) as test:
+        assert error_of(await test.client.post(path, json={"model": "sim"})) == (502, "backend_server")
+
+
+async def test_ollama_obeys_the_newer_cap_and_only_responses_can_ask_it_for_a_cut():
+    async with rig(SimulatedServer(kind="ollama", context=20, answer="one two three")) as test:
+        assert said(await test.chat(max_completion_tokens=2)) == "one two"
+        assert (await test.chat("word " * 99, truncation="auto")).status_code == 400
+    assert len(test.servers[0].requests) == 1
+
+
+async def test_a_call_with_no_model_does_not_escape_a_vote():
+    async with rig(plugins=[{"use": "vote", "models": {"sim": 3}}]) as test:
+        assert (await test.client.post("/completion", json={"prompt": "Hi"})).status_code == 400

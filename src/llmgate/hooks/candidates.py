@@ -114,10 +114,10 @@ def _unsupported(backend: Backend, call: Call) -> Collection[str]:
 
 
 def _usable(backends: list[Backend], model: str) -> list[Backend]:
-    """A silent backend is used only if it is the last. So is one that asked for a pause, not counting overflow."""
-    backends = [backend for backend in backends if backend.state is not State.SILENT] or backends
-    willing = [b for b in backends if b.state is not State.BACKED_OFF and model not in b.paused_models]
-    own = [b for b in willing if b.overflow_after is None] or [b for b in backends if b.overflow_after is None]
+    """One that is silent or asked for a pause is used only if it is the last. An overflow backend does not count."""
+    willing = [b for b in backends if b.state not in (State.SILENT, State.BACKED_OFF) and model not in b.paused_models]
+    usual = [backend for backend in backends if backend.overflow_after is None]
+    own = [b for b in usual if b in willing] or [b for b in usual if b.state is not State.SILENT] or usual
     return own + [backend for backend in willing if backend.overflow_after is not None] or backends
 
 

@@ -56,8 +56,6 @@ class Runner:
         """Starts what is new, swaps, and stops the old once its calls have ended."""
         async with self._reloading:
             old, (new, backends) = self.snapshot, load()
-            if old.chain.authenticate and not (new.chain.authenticate or new.settings.open):
-                raise ConfigError("no plugin authenticates any more. If that is meant, write `open = true`.")
             for backend in backends:
                 check_kind(backend, new.kinds)
             starting = [plugin for plugin in new.plugins if plugin not in old.plugins]

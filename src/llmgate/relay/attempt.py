@@ -25,6 +25,7 @@ from llmgate.upstream.transports.base import UpstreamResponse
 # A list of what may pass, not of what may not: a backend sets no cookie, and none of the gateway's own headers.
 _REPLY_HEADERS = frozenset({b"content-type", b"content-disposition", b"content-language", b"cache-control"})
 _MOST_ERROR_BYTES = 1024 * 1024
+_EMPTY = "its answer is empty"
 _UNSET: Any = None
 _JSON, _SSE = b"application/json", b"text/event-stream"
 
@@ -134,12 +135,16 @@ class Relay(Struct, eq=False):
             self._attempt.status, backend.heard = response.status, True
             if response.status < 300:
                 if conceded:
-                    known[call.model] = conceded - {outgoing.Concession.NO_CAP}
+                    known[call.model] = conceded
                 return response
             error = await self._refusal(response)
-            if not (concession := outgoing.concession_for(error, call, conceded, asked_usage=self._hides_usage)):
+            if lower := outgoing.with_lower_cap(error, call):
+                call = lower
+            elif concession := outgoing.concession_for(error, call, conceded, asked_usage=self._hides_usage):
+                conceded |= {concession}
+            else:
                 raise error
-            self._response, conceded = None, conceded | {concession}
+            self._response = None
             await response.aclose()
 
     async def _refusal(self, response: UpstreamResponse) -> BackendError:
@@ -147,7 +152,8 @@ class Relay(Struct, eq=False):
         while len(said) < _MOST_ERROR_BYTES and (chunk := await response.read(http.timeouts.silence)):
             said += chunk
         wordings, proxied = self._call.gateway.pool.wordings, http.target.proxy is not None
-        return failures.status_failure(response.status, response.headers, http.redact(said), wordings, proxied=proxied)
+        status, sent = response.status, self._call.body.raw
+        return failures.status_failure(status, response.headers, http.redact(said), wordings, sent, proxied=proxied)
 
     async def _open(self, response: UpstreamResponse) -> Reply:
         call, backend, limits = self._call, self._backend, self._call.gateway.limits
@@ -158,13 +164,16 @@ class Relay(Struct, eq=False):
         if (media := headers.get(b"content-type")) != _JSON:
             media = self._media_type(headers, sized=b"content-length" in response.headers)
         if media == _JSON:
-            body = self._whole(await read_whole(response, self._http.timeouts, limits.reply_bytes, call.client.hold))
+            hold = call.client.wait_to_hold
+            body = self._whole(await read_whole(response, self._http.timeouts, limits.reply_bytes, hold))
             return Reply(response.status, Headers(headers), body, None, backend, self._attempt)
         if media == _SSE or media.endswith((b"ndjson", b"jsonl")):
             framer = (Framer if media == _SSE else LineFramer)(limits.event_bytes)
             asked = call.body if self._hides_usage else None
             self._reader = TemplateReader(framer, self._meter, call.route.dialect, self._shown_model, asked)
         self._held = await self._up_to_first_event(response) or None
+        if self._held is None and call.route.gated and not self._meter.ended:
+            raise BackendError(Failure.SERVER, _EMPTY)
         self._attempt.first_event = monotonic() - self._began
         return Reply(response.status, Headers(headers), b"", self, backend, self._attempt)
 
@@ -186,8 +195,8 @@ class Relay(Struct, eq=False):
         route, meter = self._call.route, self._meter
         if route.gated:
             meter.see_whole(body)
-            if meter.garbled and route.operation.answers_json:
-                raise BackendError(Failure.SERVER, "its answer is not valid JSON" if body else "its answer is empty")
+            if not body or (meter.garbled and route.operation.answers_json):
+                raise BackendError(Failure.SERVER, "its answer is not valid JSON" if body else _EMPTY)
             self._plain = body
         elif len(body) < _MOST_ERROR_BYTES and b'"error"' in body[:16]:
             meter.see_whole(body)  # LM Studio answers a path that it lacks with a 200.

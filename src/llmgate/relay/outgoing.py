@@ -13,7 +13,7 @@ from llmgate.protocol.body import Body
 from llmgate.upstream.client import UpstreamClient
 from llmgate.upstream.transports.base import UpstreamRequest
 
-_TOO_LARGE = re.compile(r"too (large|big|high)|at most|less than|above|exceed|maximum|range|<=|> \d", re.IGNORECASE)
+_LIMIT = re.compile(r"(?<![\w.-])\d{3,9}(?![\w-])")
 
 
 class Concession(Enum):
@@ -21,8 +21,6 @@ class Concession(Enum):
 
     NO_USAGE = auto()
     NEWER_CAP = auto()
-    NO_CAP = auto()
-    """The model's own limit is below ours. Unlike the others, this says nothing of the next call."""
 
 
 Concessions = frozenset[Concession]
@@ -35,11 +33,12 @@ def body_for(call: Call, backend: Backend, conceded: Concessions) -> tuple[Body,
     changes: dict[str, object] = {}
     if theirs and theirs != call.record.requested_model and (route.gated or route.model_field(body) in body):
         changes[route.model_field(body)] = theirs
-    if conceded and call.added_cap and not conceded.isdisjoint((Concession.NO_CAP, Concession.NEWER_CAP)):
-        if Concession.NO_CAP in conceded:
-            changes[call.added_cap] = UNSET
-        elif newer := route.operation.newer_cap:
-            changes |= {call.added_cap: UNSET, newer: body.get(call.added_cap)}
+    if newer := route.operation.newer_cap:
+        usual = route.operation.max_tokens[0]
+        if call.added_cap and Concession.NEWER_CAP in conceded:
+            changes |= {usual: UNSET, newer: body.get(usual)}
+        elif newer in backend.server_kind.ignored_fields and body.get(newer) is not None and body.get(usual) is None:
+            changes[usual] = body.get(newer)
     silent = call.stream and not backend.server_kind.streams_usage_unasked and Concession.NO_USAGE not in conceded
     asking = route.dialect.asking_for_usage(body, silent_stream=silent) if route.gated else None
     if asking:
@@ -62,19 +61,26 @@ def request_for(
 
 
 def concession_for(error: BackendError, call: Call, conceded: Concessions, *, asked_usage: bool) -> Concession | None:
-    """What to give up, if the refusal names a field that the client never sent."""
-    if error.failure is not Failure.REJECTED:
-        return None
-    said, found = f"{error.message} {(error.body or b'')[:4096].decode(errors='replace')}", None
-    names_newer = (newer := call.route.operation.newer_cap) is not None and newer in said
+    """What to change, if the refusal names a field that the client never sent."""
+    said, newer, found = _said(error), call.route.operation.newer_cap, None
     if asked_usage and ("stream_options" in said or "include_usage" in said):
         found = Concession.NO_USAGE
-    elif call.added_cap and (call.added_cap in said or names_newer):
-        if _TOO_LARGE.search(error.message):
-            found = Concession.NO_CAP
-        elif names_newer:  # A server that ignores it would have no cap at all.
-            found = Concession.NEWER_CAP
+    elif call.added_cap and newer and newer in said:  # A server that ignores it would have no cap at all.
+        found = Concession.NEWER_CAP
     return None if found in conceded else found
+
+
+def with_lower_cap(error: BackendError, call: Call) -> Call | None:
+    """For a model whose own limit is below our cap. The cap is never removed, since a caller can provoke a refusal."""
+    if call.added_cap and any(name in _said(error) for name in call.max_tokens_fields):
+        lower = [limit for limit in map(int, _LIMIT.findall(error.message)) if 0 < limit < (call.max_tokens or 0)]
+        return call.with_max_tokens(max(lower)) if lower else None
+    return None
+
+
+def _said(error: BackendError) -> str:
+    body = (error.body or b"")[:4096].decode(errors="replace")
+    return f"{error.message} {body}" if error.failure is Failure.REJECTED else ""
 
 
 def _with_model(query: bytes, model: str) -> bytes:

@@ -74,7 +74,7 @@ class HttpApp:
 
         # An endpoint or an unknown path has a route too, which says the dialect of its errors.
         called, call_id = route or passthrough_route(path), new_id()
-        client = HttpRequester(self.watches, receive, send, headers, called.dialect, call_id, settings, self.memory)
+        client = HttpRequester(self.watches, receive, send, headers, called, call_id, settings, self.memory)
         call = new_call(self.gateway, call_id, called, headers, scope, client)
         if refusal is not None:
             return client.fail(refusal)

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive
 
 from llmgate.errors import GatewayError
+from llmgate.server.outbox import Outbox
 
 # Only calls older than this get a listener task. One for every call costs 14% more CPU (see docs/benchmarks.md).
 YOUNG_SECONDS = 0.05
@@ -19,6 +20,8 @@ class DisconnectWatches:
     def __init__(self) -> None:
         self.young: dict[DisconnectWatch, float] = {}
         self.listening: set[DisconnectWatch] = set()
+        self.flushing: set[Outbox] = set()
+        """Of the calls that have only to wait until their client has read the rest."""
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, watch: "DisconnectWatch") -> None:
@@ -29,6 +32,8 @@ class DisconnectWatches:
     def cancel_all(self, error: Callable[[], GatewayError]) -> None:
         for watch in (*self.young, *self.listening):
             watch.cancel(error())
+        for outbox in self.flushing:
+            outbox.close()
 
     def close(self) -> None:
         if self._timer is not None:

@@ -37,4 +37,6 @@ class Memory:
 
 def _full(who: str, limit: int, name: str) -> GatewayError:
     message = f"{who} too much memory in bodies and unread replies ({limit} bytes, limits.{name})."
-    return GatewayError(429, message, code="memory_full", retry=Retry.WAIT, retry_after=1)
+    error = GatewayError(429, message, code="memory_full", retry=Retry.WAIT, retry_after=1)
+    error.by_caller = name == "caller_bytes"
+    return error

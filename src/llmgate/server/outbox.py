@@ -55,6 +55,7 @@ class Outbox:
         self.closed = True
         self._bodies.clear()
         self._writer.cancel()
+        self._moved.set()
 
     async def _write(self) -> None:
         try:

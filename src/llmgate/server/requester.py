@@ -14,9 +14,9 @@ from starlette.types import Message, Receive, Send
 from llmgate.config.settings import Settings
 from llmgate.errors import GatewayError
 from llmgate.headers import Headers
-from llmgate.protocol.dialects.base import Dialect
 from llmgate.reply import Reply
 from llmgate.request import Requester
+from llmgate.routes import ModelRoute
 from llmgate.server import response
 from llmgate.server.disconnect import DisconnectWatch, DisconnectWatches
 from llmgate.server.memory import Memory
@@ -53,13 +53,13 @@ class HttpRequester(DisconnectWatch, Requester):
         receive: Receive,
         send: Send,
         headers: Headers,
-        dialect: Dialect,
+        route: ModelRoute,
         call_id: str,
         settings: Settings,
         memory: Memory,
     ) -> None:
         super().__init__(watches, receive)
-        self._send, self._headers, self._dialect, self._call_id = send, headers, dialect, call_id
+        self._send, self._headers, self._route, self._call_id = send, headers, route, call_id
         self._settings, self._memory, self._wrote_at = settings, memory, monotonic()
         # uvicorn shows whether a read or a write would block. One that would not needs no timer and no outbox.
         self._cycle = getattr(send, "__self__", _Unknown)
@@ -87,6 +87,14 @@ class HttpRequester(DisconnectWatch, Requester):
     def hold(self, size: int) -> None:
         self._memory.take(self.caller, size, self._held, self._settings.limits)
         self._held += size
+
+    async def wait_to_hold(self, size: int) -> None:
+        deadline = monotonic() + _CATCH_UP_SECONDS
+        while monotonic() < deadline:
+            with contextlib.suppress(GatewayError):
+                return self.hold(size)
+            await asyncio.sleep(0.05)
+        return self.hold(size)
 
     # What the pipeline asks. `finish` is below.
 
@@ -147,7 +155,7 @@ class HttpRequester(DisconnectWatch, Requester):
         self._wrote_at, head = monotonic(), None
         if self._beat is not None:
             if not self._media:
-                self._media = self._dialect.stream_type.encode() if self._streaming else b"application/json"
+                self._media = self._route.dialect.stream_type.encode() if self._streaming else b"application/json"
                 head = self._start(200, {b"content-type": self._media} | response.UNBUFFERED)
             self._last = self._beat()
             self._opening = self._opening or self._last
@@ -182,9 +190,9 @@ class HttpRequester(DisconnectWatch, Requester):
             self._media = b"application/octet-stream"  # Once a whole reply has begun, no error can be added to it.
             head = self._start(reply.status, response.headers_of(reply, {b"content-length": b"%d" % len(body)}))
         elif reply.stream is None and (self._streaming or reply.status >= 400):
-            body = response.as_events(reply, self._dialect)
+            body = response.as_events(reply, self._route.dialect)
         if self._flow.write_paused or self._outbox is not None or len(body) > PIECE:
-            if not await self._queue(body, head, last=True).drain(0, self._settings.timeouts.client):
+            if not await self._flush(self._queue(body, head, last=True)):
                 raise ClientDisconnect
         else:
             if head is not None:
@@ -195,9 +203,9 @@ class HttpRequester(DisconnectWatch, Requester):
     async def fail(self, error: GatewayError) -> None:
         """Tells the client: by the status if that has not gone out, and in the body's own form if it has."""
         if not self._media:
-            return await self.answer(response.error_reply(error, self._dialect))
-        body = response.late_error(error, self._dialect, self._media, self._opening, self._last)
-        await self._queue(body, last=bool(body)).drain(0, self._settings.timeouts.client)
+            return await self.answer(response.error_reply(error, self._route.dialect))
+        body = response.late_error(error, self._route.dialect, self._media, self._opening, self._last)
+        await self._flush(self._queue(body, last=bool(body)))
         return None
 
     async def answer(self, reply: Reply) -> None:
@@ -213,8 +221,19 @@ class HttpRequester(DisconnectWatch, Requester):
         outbox.add(body, head, last=last)
         return outbox
 
+    async def _flush(self, outbox: Outbox) -> bool:
+        self._watches.flushing.add(outbox)
+        try:
+            return await outbox.drain(0, self._settings.timeouts.client)
+        finally:
+            self._watches.flushing.discard(outbox)
+
     async def _make_room(self, outbox: Outbox) -> None:
         """Lets the outbox grow. If it may not, the client has a moment to catch up, and then loses its slots."""
+        if not self._route.gated:  # It has no slot to free, so a download goes at the client's pace.
+            if not await outbox.drain(0, self._settings.timeouts.client):
+                raise ClientDisconnect
+            return
         more, limit = outbox.size - self._held_unread, self._settings.limits.unread_bytes
         if outbox.size <= limit:
             with contextlib.suppress(GatewayError):

@@ -2,9 +2,8 @@
 
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-
-from cachetools import TLRUCache
 
 from llmgate.backends.backend import Backend
 from llmgate.claim import Lease
@@ -92,17 +91,20 @@ class LocalRates:
 
 
 class LocalMemos:
+    """Keys that match up to their first comma are a group, such as one caller's. The largest loses its oldest."""
+
     def __init__(self, size: int = 100_000) -> None:
+        self._room = size
         self._permanent: dict[str, bytes] = {}
-        self._expiring: TLRUCache[str, tuple[bytes, float]] = TLRUCache(size, lambda key, memo, now: now + memo[1])
+        self._groups: dict[str, OrderedDict[str, tuple[bytes, float]]] = {}
         self._changed: MemoWatcher = lambda key, value: None
 
     async def get(self, key: str) -> bytes | None:
-        memo = self._expiring.get(key)
-        return memo[0] if memo else self._permanent.get(key)
+        memo = group.get(key) if (group := self._groups.get(_group(key))) else None
+        return memo[0] if memo and memo[1] > time.monotonic() else self._permanent.get(key)
 
     async def put(self, key: str, value: bytes | None, seconds: float | None = None) -> None:
-        self._expiring.pop(key, None)
+        self._forget(key)
         if value is None:
             if self._permanent.pop(key, None) is not None:
                 self._changed(key, None)
@@ -110,9 +112,23 @@ class LocalMemos:
             self._permanent[key] = value
             self._changed(key, value)
         else:
-            self._expiring[key] = value, seconds
+            if not self._room:
+                largest = max(self._groups.values(), key=len)
+                self._forget(next(iter(largest)))
+            self._groups.setdefault(_group(key), OrderedDict())[key] = value, time.monotonic() + seconds
+            self._room -= 1
 
     def watch(self, changed: MemoWatcher) -> None:
         self._changed = changed
         for key, value in self._permanent.items():
             changed(key, value)
+
+    def _forget(self, key: str) -> None:
+        if (group := self._groups.get(name := _group(key))) and group.pop(key, None):
+            self._room += 1
+            if not group:
+                del self._groups[name]
+
+
+def _group(key: str) -> str:
+    return key[: max(key.find(","), 0)]

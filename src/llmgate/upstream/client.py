@@ -4,7 +4,7 @@ import functools
 import io
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote_plus
@@ -114,16 +114,19 @@ def decoded(response: UpstreamResponse) -> UpstreamResponse:
 
 
 async def read_whole(
-    response: UpstreamResponse, timeouts: Timeouts, limit: int, hold: Callable[[int], None] | None = None
+    response: UpstreamResponse, timeouts: Timeouts, limit: int, hold: Callable[[int], Awaitable[None]] | None = None
 ) -> bytes:
-    timeout = timeouts.first_byte
+    timeout, held, declared = timeouts.first_byte, _SMALL_REPLY, response.headers.get(b"content-length", b"")
     with io.BytesIO() as whole:  # Joining a list would take twice the memory. A traceback may keep this frame.
         while chunk := await response.read(timeout):
             size, timeout = whole.tell() + len(chunk), timeouts.silence
             if size > limit:
                 raise too_large("its answer", limit, "reply_bytes")
-            if hold is not None and size > _SMALL_REPLY:
-                hold(len(chunk))
+            if hold is not None and size > held:
+                # All of it at once, or replies that each had a part could wait for each other.
+                wanted = max(size, min(int(declared[:18]), limit) if declared.isdigit() else 0)
+                await hold(wanted - held)
+                held = wanted
             whole.write(chunk)
         return whole.getvalue()
 

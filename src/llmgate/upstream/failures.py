@@ -63,7 +63,7 @@ def proxy_says_refused(headers: dict[bytes, bytes], text: bytes = b"") -> bool:
 
 
 def status_failure(
-    status: int, headers: dict[bytes, bytes], body: bytes, wordings: Wordings, *, proxied: bool
+    status: int, headers: dict[bytes, bytes], body: bytes, wordings: Wordings, sent: bytes, *, proxied: bool
 ) -> BackendError:
     """For an answer whose status is not 2xx."""
     try:
@@ -79,12 +79,12 @@ def status_failure(
         return BackendError(Failure.MISCONFIGURED, f"it redirected ({status}), and redirects are not followed")
     if isinstance(said, dict | list | str):
         # The client gets only an object as it is, since SDKs look for the message in nothing else.
-        error = _classify(status, said, body if isinstance(said, dict) else None, wordings)
+        error = _classify(status, said, body if isinstance(said, dict) else None, wordings, sent)
     else:
         # A proxy's page, or its report of a failed connection, may name addresses.
         text = body.decode(errors="replace").strip()
         shown = text and "<" not in text and not (status >= 500 and _ADDRESS.search(text))
-        error = _classify(status, text if shown else None, None, wordings)
+        error = _classify(status, text if shown else None, None, wordings, sent)
     error.retry_after = _retry_after(headers)
     return error
 
@@ -111,7 +111,7 @@ def _unwrapped(said: Any) -> tuple[dict[str, Any], str]:
     return fields, f"{place}{said}"[:_LONGEST_MESSAGE] if said else ""
 
 
-def _classify(status: int, said: Any, body: bytes | None, wordings: Wordings) -> BackendError:
+def _classify(status: int, said: Any, body: bytes | None, wordings: Wordings, sent: bytes = b"") -> BackendError:
     fields, message = _unwrapped(said)
     message, summary = message or f"it answered {status}", f"it answered {status}"
     code = fields["code"] if isinstance(fields.get("code"), str) else None
@@ -120,7 +120,9 @@ def _classify(status: int, said: Any, body: bytes | None, wordings: Wordings) ->
     # Its own words are left out of these two, since they may quote our key or name our account.
     if status in (401, 402):
         return BackendError(Failure.MISCONFIGURED, f"it refused the gateway's credentials ({status})")
-    if (account := status < 500 and wordings.account.search(words)) or (status == 403 and not bad_request):
+    # An error may quote the prompt, whose words say nothing of our account.
+    account = next((found for found in wordings.account.finditer(words) if found[0].encode() not in sent), None)
+    if (account and status < 500) or (status == 403 and not bad_request):
         cause = f": {account[0].lower()}" if account else ""
         return BackendError(Failure.MISCONFIGURED, f"it refused the gateway's account ({status}{cause})")
     if status in (405, 501) or (status == 404 and _NO_SUCH_PATH.match(message)):

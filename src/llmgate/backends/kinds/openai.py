@@ -20,7 +20,7 @@ class OpenAI(ServerKind):
     )
     no_such_object_wordings = (r"\b(response|item|conversation|vector store) with id\b|\bno such (file|batch)\b",)
     account_wordings = (
-        "insufficient[_ ](quota|credits?|balance)|exceeded your current quota|credit balance is too low",
+        "insufficient[_ ](quota|credits?|balance)|credit balance is too low",
         "billing[_ ](hard[_ ]limit|not[_ ]active)|api usage limits|api[_ ]key[_ ](not valid|invalid|expired)",
         "(incorrect|invalid) api key|organization (has been disabled|must be verified)|account[_ ]deactivated",
         r"(location|country, region, or territory) (is )?not supported",

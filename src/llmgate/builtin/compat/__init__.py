@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from llmgate import Backend, BackendError, Call, CallNext, Failure, Reply, Stage, checked, hookimpl
+from llmgate import BackendError, Call, CallNext, Failure, Reply, Stage, checked, hookimpl
 from llmgate.builtin.compat.chat import ChatRepair
 from llmgate.builtin.compat.responses import ResponsesRepair
 from llmgate.protocol import CHAT, COMPLETION, RESPONSE, Event
@@ -21,9 +21,9 @@ class Compat:
 
     @hookimpl
     @asynccontextmanager
-    async def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> AsyncIterator[Reply]:
+    async def attempt(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         try:
-            async with call_next(_suited(call, backend)) as reply:
+            async with call_next(_suited(call)) as reply:
                 yield self._repaired(call, reply)
         except BackendError as error:
             error.body = None  # The gateway then spells it, in the route's own dialect.
@@ -45,13 +45,9 @@ class Compat:
         return reply.with_json(answer) if answer is not None and repair.repair_answer(answer) else reply
 
 
-def _suited(call: Call, backend: Backend) -> Call:
+def _suited(call: Call) -> Call:
     if call.route.operation in (CHAT, COMPLETION) and not call.stream:
         call = call.without("stream_options")  # vLLM refuses it.
-    for name in backend.server_kind.ignored_fields:
-        if name in call.max_tokens_fields and call.get(name) is not None:
-            read = call.max_tokens_fields[0]
-            call = call.with_fields(**{read: call.get(name)}) if call.get(read) is None else call
     return call
 
 

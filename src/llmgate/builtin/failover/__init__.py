@@ -45,8 +45,7 @@ class Failover:
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        if (current := self._hedges.unbegun.get(asyncio.current_task())) is not None:
-            current.backend = backend
+        self._hedges.began(backend)
         return call_next(call)
 
     @hookimpl

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from llmgate import Backend, Call, CallNext, Failure, Reply, State, Usage
 
-_UNRESPONSIVE = (State.DOWN, State.SILENT)
+_UNRESPONSIVE = (State.DOWN, State.SILENT, State.LOADING)
 
 
 class Try(Struct, eq=False):
@@ -26,8 +26,15 @@ class Hedges:
     def __init__(self, grace: float) -> None:
         self.unbegun: dict[Any, Try] = {}
         """By the task that waits for each."""
+        self._running: dict[Any, Hedge] = {}
         self._grace = grace
         self._timers: dict[Backend, asyncio.TimerHandle] = {}
+
+    def began(self, backend: Backend) -> None:
+        """The current task has a slot on `backend`."""
+        task = asyncio.current_task()
+        if (current := self.unbegun.get(task) or self._running.get(task)) is not None:
+            current.backend = backend
 
     def changed(self, backend: Backend) -> None:
         if backend.state not in _UNRESPONSIVE:
@@ -43,8 +50,13 @@ class Hedges:
     def _hedge_all(self, backend: Backend) -> None:
         del self._timers[backend]
         for task, stuck in self.unbegun.items():
-            if stuck.backend is backend and (stuck.hedge is None or stuck.hedge.failed):
-                stuck.hedge = Hedge(task, stuck.call, stuck.call_next, backend)
+            if (old := stuck.hedge) is not None and old.backend is backend and not old.answered:
+                old.give_up()
+            elif stuck.backend is not backend or (old is not None and not old.failed):
+                continue
+            stuck.hedge = hedge = Hedge(task, stuck.call, stuck.call_next, stuck.backend or backend)
+            self._running[hedge.task] = hedge
+            hedge.task.add_done_callback(self._running.pop)
         self.changed(backend)  # Again later, for those that find no other backend now.
 
 
@@ -54,17 +66,22 @@ class Hedge:
     def __init__(self, waiting: asyncio.Task[Any], call: Call, call_next: CallNext, stuck_on: Backend) -> None:
         self._waiting: asyncio.Task[Any] | None = waiting
         self._call, self._stuck_on = call, stuck_on
+        self.backend: Backend | None = None
         self._interrupted = self._served = False
         loop = asyncio.get_running_loop()
         self._reply: asyncio.Future[Reply] = loop.create_future()
         self._left: asyncio.Future[BaseException | None] = loop.create_future()
         elsewhere = {b.name for b in call.gateway.pool if b.state in _UNRESPONSIVE} | call.claim.avoid | {stuck_on.name}
-        self._task = asyncio.create_task(self._run(call.with_claim(avoid=frozenset(elsewhere)), call_next))
-        self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
+        self.task = asyncio.create_task(self._run(call.with_claim(avoid=frozenset(elsewhere)), call_next))
+        self.task.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    @property
+    def answered(self) -> bool:
+        return self._reply.done()
 
     @property
     def failed(self) -> bool:
-        return self._task.done() and not self._reply.done()
+        return self.task.done() and not self._reply.done()
 
     async def outcome(self, error: BaseException) -> Reply | None:
         """Its reply, once the first try has ended with `error`. None if that error is to stand."""
@@ -77,7 +94,7 @@ class Hedge:
                 return self._reply.result()
         elif isinstance(error, Exception):
             try:
-                either: list[asyncio.Future[Any]] = [self._reply, self._task]
+                either: list[asyncio.Future[Any]] = [self._reply, self.task]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             except BaseException:
                 self.give_up()
@@ -89,14 +106,14 @@ class Hedge:
 
     def give_up(self) -> None:
         self._waiting = None
-        self._task.cancel()
+        self.task.cancel()
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
         self._left.set_result(error)
-        await asyncio.wait([self._task])
-        if not self._task.cancelled() and (raised := self._task.exception()) is not None:
+        await asyncio.wait([self.task])
+        if not self.task.cancelled() and (raised := self.task.exception()) is not None:
             raise raised
-        return isinstance(error, Exception) and not self._task.cancelled()  # An `attempt` hook suppressed it.
+        return isinstance(error, Exception) and not self.task.cancelled()  # An `attempt` hook suppressed it.
 
     async def _run(self, call: Call, call_next: CallNext) -> None:
         try:

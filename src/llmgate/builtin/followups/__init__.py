@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 
@@ -22,11 +22,12 @@ from llmgate import (
     invalid,
 )
 from llmgate.builtin.followups import references
-from llmgate.builtin.followups.references import Path, Reference
+from llmgate.builtin.followups.references import Reference
 from llmgate.protocol import Event
 
 _LONGEST_ID = 500
 _MOST_REFERENCES = 10_000
+_MOST_PAGES = 100
 _SEND_IT_ALL = "Send the whole conversation in `input`"
 _PREVIOUS, _URL = "previous_response_id", "the URL"
 
@@ -37,9 +38,9 @@ class Followups:
     stage = Stage.RESUME.before
 
     @checked
-    def __init__(self, keep_seconds: Seconds = 30 * 86400, shared: Sequence[str] = ()) -> None:
+    def __init__(self, keep_seconds: Seconds = 30 * 86400, shared: Mapping[str, str] | None = None) -> None:
         self._keep_seconds = keep_seconds
-        self._shared = shared
+        self._shared = shared or {}
         self._hosted: set[Backend] = set()
 
     @hookimpl
@@ -64,9 +65,13 @@ class Followups:
         named = list(references.of_history(call)) if stores else []
         if self._hosted:
             named += references.of_files(call)
+            stores = stores or references.may_make(call)
+        if path is not None and path.id is None and call.method == "GET":
+            return self._list(call, call_next)
         if path is not None and path.id is not None:
             named.append(Reference(_URL, path.id))
-        return self._respond(call, call_next, named, path, stores) if stores or named else call_next(call)
+            stores = not call.path.lower().endswith("/content")  # A file may hold any id that its maker wrote.
+        return self._respond(call, call_next, named, stores) if stores or named else call_next(call)
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
@@ -75,7 +80,7 @@ class Followups:
 
     @asynccontextmanager
     async def _respond(
-        self, call: Call, call_next: CallNext, named: list[Reference], path: Path | None, stores: bool
+        self, call: Call, call_next: CallNext, named: list[Reference], stores: bool
     ) -> AsyncIterator[Reply]:
         if len(named) > _MOST_REFERENCES:
             raise invalid(f"The body names more than {_MOST_REFERENCES} stored objects.", code="limit_exceeded")
@@ -84,14 +89,14 @@ class Followups:
             if (holder := await self._holder(call, reference)) and not field:
                 call, field = call.with_notes(followups=holder), reference.field
         async with _from_its_holder(call, field, call_next) as reply:
-            if reply.backend is None or not stores or call.get("store") is False:
+            stored = call.get("store") is not False
+            if reply.backend is None or not stores or not (stored or reply.backend in self._hosted):
                 yield reply
             elif reply.stream is not None:
-                yield reply.with_events(self._watched(call, reply.backend, reply))
-            elif path is not None and path.id is None and call.method == "GET":
-                yield await self._only_own(call, reply)
+                yield reply.with_events(self._watched(call, reply.backend, reply, stored))
             else:
-                await self._remember(call, reply.backend, references.made_by(Event(b"", reply.body).json() or {}))
+                made = references.made_by(Event(b"", reply.body).json(), stored=stored)
+                await self._remember(call, reply.backend, made)
                 yield reply
 
     async def _holder(self, call: Call, reference: Reference) -> str | None:
@@ -106,8 +111,10 @@ class Followups:
             raise GatewayError(
                 503, f"The store that knows where {name!r} is cannot be reached.", code="store_unavailable"
             )
-        if not holder and self._open_to_all(call, name):
+        if not holder and not call.gateway.providers("authenticate"):
             return None  # The backend may be asked.
+        if (field != _URL or call.method == "GET" or call.caller.admin) and (sharer := self._sharer(call, name)):
+            return sharer.key
         if field == _PREVIOUS:
             message = f"Previous response with id {name!r} not found. {_SEND_IT_ALL}."
             raise invalid(message, field, code="previous_response_not_found")
@@ -116,32 +123,46 @@ class Followups:
         )
         raise GatewayError(404, message, code="object_not_found", param=None if field == _URL else field)
 
-    def _open_to_all(self, call: Call, name: str) -> bool:
-        return not call.gateway.providers("authenticate") or any(fnmatchcase(name, glob) for glob in self._shared)
+    def _sharer(self, call: Call, name: str) -> Backend | None:
+        holders = (backend for glob, backend in self._shared.items() if fnmatchcase(name, glob))
+        return call.gateway.pool.get(next(holders, ""))
 
-    async def _only_own(self, call: Call, reply: Reply) -> Reply:
-        page, own = Event(b"", reply.body).json() or {}, []
-        for item in page.get("data") or ():
-            name = str(item.get("id"))
-            if self._open_to_all(call, name) or await call.gateway.stores.memos.get(_key(call, name)):
-                own.append(item)
-        if len(own) == len(page.get("data") or ()):
-            return reply
+    async def _may_see(self, call: Call, name: str) -> bool:
+        if self._sharer(call, name) or not call.gateway.providers("authenticate"):
+            return True
+        return await call.gateway.stores.memos.get(_key(call, name)) is not None
+
+    @asynccontextmanager
+    async def _list(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
+        """Clients stop at an empty page, so pages that have only others' objects are skipped."""
+        for _ in range(_MOST_PAGES):
+            async with call_next(call) as reply:
+                page = Event(b"", reply.body).json() or {}
+            listed = page.get("data") or []
+            own = [item for item in listed if await self._may_see(call, str(item.get("id")))]
+            if own or not (listed and page.get("has_more") and reply.backend):
+                break
+            after = "after_id" if "anthropic-version" in call.headers else "after"
+            call = call.with_query(**{after: str(listed[-1].get("id"))}).with_notes(followups=reply.backend.key)
+        else:
+            raise invalid(f"None of the next {_MOST_PAGES} pages has an object of this caller's. Raise `limit`.")
         ends = {"first_id": own[0]["id"] if own else "", "last_id": own[-1]["id"] if own else ""}
-        return reply.with_json(page | {"data": own} | {name: ends[name] for name in ends if name in page})
+        filtered = page | {"data": own} | {name: ends[name] for name in ends if name in page}
+        yield reply if own == listed else reply.with_json(filtered)
 
-    async def _watched(self, call: Call, backend: Backend, reply: Reply) -> AsyncIterator[Event]:
+    async def _watched(self, call: Call, backend: Backend, reply: Reply, stored: bool) -> AsyncIterator[Event]:
         known: set[str] = set()
         async for event in reply.events():
-            if event.data and b'"id"' in event.data and (new := set(references.made_by(event.json() or {})) - known):
+            if b'id"' in event.raw and (new := set(references.made_by(event.json(), stored=stored)) - known):
                 known |= new
                 await self._remember(call, backend, new)
             yield event
 
     async def _remember(self, call: Call, backend: Backend, names: Iterable[str]) -> None:
         memos, holder = call.gateway.stores.memos, backend.key.encode()
+        own = [name for name in names if not self._sharer(call, name)]
         # Together, so that a shared store needs one round trip.
-        await asyncio.gather(*(memos.put(_key(call, name), holder, self._keep_seconds) for name in names))
+        await asyncio.gather(*(memos.put(_key(call, name), holder, self._keep_seconds) for name in own))
 
 
 @asynccontextmanager

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from llmgate import Call
-from llmgate.protocol import Json
 
 _COLLECTION = re.compile(
     r"(?:/v1)?/(?:responses|conversations|files|uploads|vector_stores|containers|(?:messages/)?batches|videos"
@@ -18,6 +17,10 @@ _HOLDERS = frozenset(
     {"messages", "content", "output", "file", "source", "tools", "container", "input_image_mask", "attachments"}
     | {"items", "images", "mask", "prompt", "tool_resources", "file_search", "code_interpreter"}
 )
+_MADE = ("file_id", "container_id", "output_file_id", "error_file_id")
+_ANSWERS = frozenset({"", "response", "output", "data", "item"})
+# Not a tool call's arguments or the metadata, where a caller could have any id written.
+_MAY_HAVE_MADE = _ANSWERS | {"message", "delta", "content", "content_block", "annotations", "container", "file"}
 _MAY_NAME_A_FILE = re.compile(rb'file_id|vector_store_id|"container|\\u00[5-7]')
 
 
@@ -57,13 +60,19 @@ def of_files(call: Call) -> Iterator[Reference]:
                 yield from (Reference(field, name) for name in _ids(field, call.get(field)))
 
 
-def made_by(data: Json) -> Iterator[str]:
-    """The ids in a plain answer or an event: its own, its items', and those of files and containers that it made."""
-    whole = data["response"] if isinstance(data.get("response"), dict) else data
-    parts = (whole.get("output"), whole.get("data"), [data.get("item"), whole])
-    for item in (item for part in parts if isinstance(part, list) for item in part if isinstance(item, dict)):
-        named = (item.get(name) for name in ("id", "container_id", "output_file_id", "error_file_id"))
-        yield from (name for name in named if isinstance(name, str))
+def may_make(call: Call) -> bool:
+    """Whether a hosted API may store something for a call that is not on Responses."""
+    return call.get("store") is True or b"code_execution" in call.body.raw
+
+
+def made_by(value: Any, *, stored: bool, under: str = "") -> Iterator[str]:
+    """The ids in a plain answer or an event. Files and containers outlive an answer that is not `stored`."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            own = ("id",) if under in ("container", "file") or (stored and under in _ANSWERS) else ()
+            yield from (name for field in (*own, *_MADE) if isinstance(name := item.get(field), str))
+            for field in _MAY_HAVE_MADE.intersection(item):
+                yield from made_by(item[field], stored=stored, under=field)
 
 
 def _ids(field: str, value: Any) -> Iterator[str]:

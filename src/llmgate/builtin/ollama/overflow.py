@@ -23,7 +23,7 @@ def may_overflow(call: Call, backend: Backend) -> bool:
         return False
     remote = backend.listed_name(call.model) in backend.remote_models
     large = len(call.body.raw) > (backend.context_for(call.model) or _SMALLEST_CONTEXT)
-    return large and not remote and call.get("truncation") != "auto"
+    return large and not remote and not (call.route.dialect is RESPONSES and call.get("truncation") == "auto")
 
 
 @asynccontextmanager

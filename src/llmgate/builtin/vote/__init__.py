@@ -81,7 +81,7 @@ class Vote:
             raise invalid("/v1/request does not stream. To stream, send `redundancy` to /v1/chat/completions.", _FIELD)
         by_default = asked is None
         if asked is None and call.generates:
-            names = (call.requested_model, *call.gateway.pool.names(call.model)) if self._models else ()
+            names = _names(call) if self._models else ()
             defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
             asked = next(defaults, _REQUEST_SIZE if call.requested_route is _REQUEST_CHAT else 1)
         if asked is None:
@@ -89,7 +89,7 @@ class Vote:
         if type(asked) is not int or asked < 1:
             raise invalid("`redundancy` must be a positive integer.", _FIELD)
         if asked > 1 and call.route.dialect is not OPENAI:
-            why = f"Calls for {call.requested_model!r} are votes here, and a" if by_default else "A"
+            why = "Calls for this model are votes here, and a" if by_default else "A"
             remedy = f"Use one of those, or send `{HEADER}: 1` for a single answer."
             raise invalid(
                 f"{why} vote is served for chat completions and completions, not for {call.path}. {remedy}", _FIELD
@@ -124,7 +124,9 @@ class Vote:
             raise errors[0]
         decided = tally.has_majority if self._majority else tally.has_plurality
         if not (decided or show_all):
-            raise _split(score, headers, len(errors), lost=2 * (len(tally.winners) + len(errors)) > size)
+            raise _split(
+                score, headers, len(errors), lost=2 * (len(tally.winners) + len(errors)) > size, majority=self._majority
+            )
         winner = poll.ballots[tally.winners[0]] if decided else answered[0]
         assert winner.reply is not None and winner.completion is not None
         reported = [(ballot.completion or {}).get("usage") for ballot in answered]
@@ -177,14 +179,19 @@ def _comparer(extract: str | None, compare: Any) -> Callable[[dict[str, Any]], H
     return lambda completion: frozen(function(completion))
 
 
-def _split(score: str, headers: dict[str, str], failed: int, *, lost: bool) -> GatewayError:
+def _names(call: Call) -> list[str]:
+    """A call that names no model may be served by any."""
+    pool = call.gateway.pool
+    return [call.requested_model, *pool.names(call.model)] if call.model else list(pool.models())
+
+
+def _split(score: str, headers: dict[str, str], failed: int, *, lost: bool, majority: bool) -> GatewayError:
     """The vote was `lost` to the servers' faults if the ballots that failed could have decided it."""
     failures = f", and {failed} failed" if failed else ""
     message = (
         f"The vote found no majority: the most ballots that agreed were {score}{failures}. "
-        "Send temperature 0, or have the operator set `extract` to compare less of each answer, "
-        'or `require = "plurality"`.'
-    )
+        "Send temperature 0, or have the operator set `extract` to compare less of each answer"
+    ) + (', or `require = "plurality"`.' if majority else ".")
     error = GatewayError(502, message, code="no_majority", headers=headers | {"x-should-retry": "false"})
     error.by_caller = not (failed and lost)
     return error

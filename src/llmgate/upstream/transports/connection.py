@@ -20,7 +20,7 @@ class Connection(asyncio.Protocol):
     """Is also the response to its current request. It returns to `idle` when that has ended cleanly."""
 
     def __init__(
-        self, idle: "dict[Connection, None]", all_open: "set[Connection]", last_closed: Callable[[], None]
+        self, idle: "dict[Connection, None]", all_open: "set[Connection]", last_closed: Callable[[bool], None]
     ) -> None:
         self._last_closed = last_closed
         self.status = 0
@@ -147,7 +147,7 @@ class Connection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._all_open.discard(self)
         if not self._all_open:
-            self._last_closed()
+            self._last_closed(self._complete and not self._reusable)
         if self._timer is not None:
             self._timer.cancel()
         self._parser = None  # It refers back to this object.

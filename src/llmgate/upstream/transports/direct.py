@@ -16,6 +16,8 @@ from llmgate.upstream.transports.base import UpstreamRequest
 from llmgate.upstream.transports.connection import Connection
 from llmgate.upstream.transports.sockets import KEEPALIVE
 
+_QUICKEST_RESTART = 0.25
+
 
 class DirectTransport:
     def __init__(
@@ -28,6 +30,7 @@ class DirectTransport:
         self._unix_socket = unix_socket
         self._idle: dict[Connection, None] = {}
         self._open: set[Connection] = set()
+        self._timer: asyncio.TimerHandle | None = None
 
     async def send(self, request: UpstreamRequest) -> Connection:
         head = b"%b %b HTTP/1.1\r\nhost: %b\r\ncontent-length: %d\r\n%b\r\n\r\n" % (
@@ -62,6 +65,19 @@ class DirectTransport:
         for connection in list(self._open):
             connection.close_unless_in_use()
         await asyncio.sleep(0)  # Sockets close on the loop's next turn.
+        self._cancel_timer()
+
+    def _last_closed(self, announced: bool) -> None:
+        """Some servers close every connection. They may have restarted only once there has been time for that."""
+        self._cancel_timer()
+        if announced:
+            self._timer = asyncio.get_running_loop().call_later(_QUICKEST_RESTART, self._disconnected)
+        else:
+            self._disconnected()
+
+    def _cancel_timer(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
 
     async def _connect(self, timeout: float) -> Connection:
         hosts = [""] if self._unix_socket else await self._resolve(timeout)
@@ -89,7 +105,7 @@ class DirectTransport:
     async def _open_connection(self, host: str) -> Connection:
         loop = asyncio.get_running_loop()
         name = self._address.host if self._tls else None
-        protocol = functools.partial(Connection, self._idle, self._open, self._disconnected)
+        protocol = functools.partial(Connection, self._idle, self._open, self._last_closed)
         if self._unix_socket:
             path = str(self._unix_socket)
             return (await loop.create_unix_connection(protocol, path, ssl=self._tls, server_hostname=name))[1]
