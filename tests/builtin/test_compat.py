@@ -8,6 +8,13 @@ from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, ch
 from tests.support import HELLO, SSE_HEAD, anthropic_client, chunked, chunks_of, off, openai_client, raw_rig
 
 
+@pytest.mark.parametrize("plugins", [[], ["compat"]])
+async def test_a_plain_call_loses_its_stream_options(plugins):
+    async with rig(SimulatedServer(kind="vllm"), plugins=plugins) as test:
+        await test.chat(stream_options={"include_usage": True})
+    assert ("stream_options" in test.servers[0].requests[0].json) == (not plugins)
+
+
 async def test_the_sdks_response_helper_works_on_llama_cpps_events():
     server = SimulatedServer(answer=Answer(DEFAULT_ANSWER, tool_calls=[("add", {"a": 1})]))
     async with rig(server, plugins=["compat"]) as test, openai_client(test.url) as sdk:

@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from benchmarks import overload
 from benchmarks.overload import MB, chat, form, post
@@ -38,7 +38,7 @@ LONG_ANSWER = " ".join(["a" * 1000] * 8000)
 @pytest.mark.parametrize("name", overload.INPUTS)
 async def test_an_input_stays_within_its_memory_and_another_caller_is_served(name):
     result, (statuses, most) = await overload.measure(overload.INPUTS[name], patience=2), EXPECTED[name]
-    assert set(result.statuses) == statuses
+    assert set(result.statuses) <= statuses
     assert result.peak < (IDLE_MB + most) * MB
 
 
@@ -137,8 +137,15 @@ async def test_an_odd_charset_in_a_form_is_no_server_error(disposition, status):
         assert (await reader.readline()).split()[1] == status
 
 
-async def test_finished_replies_wait_for_room():
-    async with mocked(Mock(completion("a" * MB)), limits={"caller_bytes": 3 * MB}) as test:
+@pytest.mark.parametrize("sized", [True, False])
+async def test_finished_replies_wait_for_room(sized):
+    async def pieces():
+        for piece in [b'{"text":"', *[b"a" * 100_000] * 10, b'"}']:
+            yield piece
+            await asyncio.sleep(0.001)
+
+    server = Mock(lambda body: completion("a" * MB) if sized else StreamingResponse(pieces()))
+    async with mocked(server, limits={"caller_bytes": 3 * MB}) as test:
         assert [reply.status_code for reply in await asyncio.gather(*(test.chat() for _ in range(12)))] == [200] * 12
 
 

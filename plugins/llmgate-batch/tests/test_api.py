@@ -66,9 +66,7 @@ async def test_other_endpoints(endpoint, body, field, tmp_path):
         assert result["response"]["body"][field] and batch.usage.input_tokens
 
 
-async def test_objects_and_lists_have_no_null_that_openais_schema_forbids(tmp_path):
-    """The SDK's types allow None in every optional field, so they alone would not notice."""
-
+async def test_objects_and_lists_suit_typed_clients(tmp_path):
     async def check_lists(count):
         for path, kind in (("batches", Batch), ("files", FileObject)):
             page = (await test.client.get(f"/v1/{path}")).json()
@@ -80,7 +78,7 @@ async def test_objects_and_lists_have_no_null_that_openais_schema_forbids(tmp_pa
 
     def check(item, kind):
         kind.model_validate(item, strict=True)
-        assert {name for name, value in item.items() if value is None} <= {"metadata"}
+        assert kind is not Batch or "output_file_id" in item  # OpenAI sends null for it, and programs index it.
 
     async with batching(tmp_path) as (test, sdk):
         await check_lists(0)

@@ -15,12 +15,14 @@ class Memory:
         self.total = 0
         self.parsing = asyncio.Lock()
         """Threads that parse take the interpreter's lock in long turns, so only one runs at a time."""
+        self.finishing: dict[str, object] = {}
+        """For each caller, the one call whose reply may pass `caller_bytes`, so that half-read ones cannot deadlock."""
         self._by_caller: Counter[str] = Counter()
 
-    def take(self, caller: str, size: int, own: int, limits: Limits) -> None:
+    def take(self, caller: str, size: int, own: int, limits: Limits, *, finishing: bool = False) -> None:
         """`own` is what the same call holds already. A call that is alone is held only to the limits on one call."""
         theirs, total = self._by_caller[caller], limits.memory_bytes
-        if theirs > own and theirs + size > limits.caller_bytes:
+        if theirs > own and theirs + size > limits.caller_bytes and not finishing:
             raise _full("This caller's other calls hold", limits.caller_bytes, "caller_bytes")
         allowed = total if theirs + size <= total // _SPARE**2 else total - total // _SPARE
         if self.total > own and self.total + size > allowed:

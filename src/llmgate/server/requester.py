@@ -36,6 +36,7 @@ class HttpRequester(DisconnectWatch, Requester):
     caller = ""
     _held = 0
     _held_unread = 0
+    _finishing = False
     _streaming = False
     _media = b""
     """The content type that went out with the status."""
@@ -85,7 +86,7 @@ class HttpRequester(DisconnectWatch, Requester):
             self._send_beat()
 
     def hold(self, size: int) -> None:
-        self._memory.take(self.caller, size, self._held, self._settings.limits)
+        self._memory.take(self.caller, size, self._held, self._settings.limits, finishing=self._finishing)
         self._held += size
 
     async def wait_to_hold(self, size: int) -> None:
@@ -93,6 +94,7 @@ class HttpRequester(DisconnectWatch, Requester):
         while monotonic() < deadline:
             with contextlib.suppress(GatewayError):
                 return self.hold(size)
+            self._finishing = self._memory.finishing.setdefault(self.caller, self) is self
             await asyncio.sleep(0.05)
         return self.hold(size)
 
@@ -118,6 +120,9 @@ class HttpRequester(DisconnectWatch, Requester):
         if self._outbox is not None:
             self._outbox.close()
             self._outbox = None  # It refers back to this object.
+        if self._finishing:
+            self._finishing = False
+            del self._memory.finishing[self.caller]
         if self._held:
             self._memory.give_back(self.caller, self._held)
             self._held = 0

@@ -151,7 +151,9 @@ class Supervisor:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             now, server = monotonic(), self._replica.spec.server
-            if self._replica.backend.state not in (State.DOWN, State.LOADING):
+            backend = self._replica.backend
+            frozen = backend.state is State.SILENT and not backend.in_flight  # With calls, it may only be busy.
+            if backend.state not in (State.DOWN, State.LOADING) and not frozen:
                 answered_at = now
             if process.ended:
                 raise ServerError(process.ended)

@@ -117,14 +117,14 @@ class Api:
             message = f"You have {most} unfinished batches (max_jobs). Wait for one to end, or cancel one."
             raise GatewayError(429, message, code="too_many_jobs")
         self._changed()
-        return _json(batch.shown())
+        return _json(batch)
 
     async def _list_batches(self, request: Request) -> Response:
         after, limit = request.query_params.get("after") or None, _limit(request, default=20, most=100)
         return _page(await self._store.batches(request.user.name, after, limit + 1), limit)
 
     async def _show_batch(self, request: Request) -> Response:
-        return _json((await self._batch(request)).shown())
+        return _json(await self._batch(request))
 
     async def _cancel(self, request: Request) -> Response:
         def cancel(batch: Batch) -> None:
@@ -136,7 +136,7 @@ class Api:
 
         batch = await self._store.update((await self._batch(request)).id, cancel)
         self._changed()
-        return _json(batch.shown())
+        return _json(batch)
 
     async def _file(self, request: Request, file_id: str) -> File:
         if (file := await self._store.file(request.user.name, file_id)) is None:
@@ -162,8 +162,7 @@ def _page(found: Sequence[File | Batch], limit: int) -> Response:
     data = found[:limit]
     # OpenAI's schema requires strings here, even of an empty list.
     ends = {"first_id": data[0].id if data else "", "last_id": data[-1].id if data else ""}
-    shown = [item.shown() if isinstance(item, Batch) else item for item in data]
-    return _json({"object": "list", "data": shown, **ends, "has_more": len(found) > limit})
+    return _json({"object": "list", "data": data, **ends, "has_more": len(found) > limit})
 
 
 def _json(value: object) -> Response:

@@ -2,10 +2,9 @@
 
 import secrets
 import time
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec import Struct, field
-from msgspec.structs import asdict
 
 from llmgate import Caller
 
@@ -98,10 +97,6 @@ class Batch(Struct, kw_only=True):
     failed_at: int | None = None
     expired_at: int | None = None
     cancelled_at: int | None = None
-
-    def shown(self) -> dict[str, Any]:
-        """OpenAI's schema allows no null for a field that has no value yet, apart from `metadata`."""
-        return {name: value for name, value in asdict(self).items() if value is not None or name == "metadata"}
 
     def set_status(self, status: Status) -> None:
         self.status = status
