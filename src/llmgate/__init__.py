@@ -2,10 +2,11 @@
 
 from llmgate.backends.backend import Backend, State, without_overflow
 from llmgate.backends.kinds.base import ServerKind
+from llmgate.backends.load import Load
 from llmgate.backends.pool import Pool
 from llmgate.backends.probe import Probe
 from llmgate.call import Call, Caller, CallNext, Client, Replying
-from llmgate.claim import Claim, Group, Lease
+from llmgate.claim import Claim, Group, Lease, Prediction, Prefixes
 from llmgate.concurrency import Once, backoff, fan_out
 from llmgate.config.file import read_toml
 from llmgate.config.settings import Count, Limits, Seconds
@@ -20,16 +21,17 @@ from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
 from llmgate.server.middleware import GatewayMiddleware
 from llmgate.server.request import read_json
-from llmgate.stores import HintStore, Hold, MemoStore, Quota, RateStore, SlotStore
+from llmgate.stores import Broadcast, HintStore, Hold, MemoStore, Quota, RateStore, SlotStore
 from llmgate.upstream.transports.base import Transport, UpstreamRequest, UpstreamResponse
 
 __version__ = "0.1.0"
 
 __all__ = [
-    "Attempt", "Backend", "BackendError", "Call", "CallNext", "Caller", "Candidates", "Claim", "Client", "ConfigError",
-    "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group", "Headers", "HintStore",
-    "Hold", "Lease", "Limits", "MemoStore", "ModelRoute", "NoBackendError", "Once", "Pool", "Probe", "Quota",
-    "RateStore", "Record", "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State",
-    "Transport", "UpstreamRequest", "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out",
-    "hookimpl", "invalid", "printable", "read_json", "read_toml", "without_overflow",
+    "Attempt", "Backend", "BackendError", "Broadcast", "Call", "CallNext", "Caller", "Candidates", "Claim", "Client",
+    "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group", "Headers",
+    "HintStore", "Hold", "Lease", "Limits", "Load", "MemoStore", "ModelRoute", "NoBackendError", "Once", "Pool",
+    "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply", "Replying", "Retry", "Seconds",
+    "ServerKind", "SlotStore", "Stage", "State", "Transport", "UpstreamRequest", "UpstreamResponse", "Usage",
+    "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable", "read_json", "read_toml",
+    "without_overflow",
 ]  # fmt: skip

@@ -100,6 +100,7 @@ class Call(Struct, frozen=True, eq=False):
     notes: Mapping[str, Any] = {}
     claim: Claim = field(default_factory=Claim)
     backend_headers: Headers = NO_HEADERS
+    backend_fields: Mapping[str, Any] = {}
     lease: Lease | None = None
     """Set from `attempt` inwards."""
     metered: bool = False
@@ -212,6 +213,10 @@ class Call(Struct, frozen=True, eq=False):
     def with_backend_headers(self, headers: Mapping[str, str]) -> Call:
         """Adds headers for the backend."""
         return replace(self, backend_headers=self.backend_headers | headers)
+
+    def with_backend_fields(self, **fields: Any) -> Call:
+        """Sets fields of the body only as it is sent, which saves a copy. No later hook sees them in the body."""
+        return replace(self, backend_fields={**self.backend_fields, **fields})
 
     def as_fallback(self, model: str) -> Call:
         """The call as if the client had asked for `model`. Check `caller.may_use` first."""

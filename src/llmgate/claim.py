@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from llmgate.backends.backend import Backend, without_overflow
 from llmgate.errors import NoBackendError
+from llmgate.record import Attempt
 
 
 class Group(Struct, eq=False):
@@ -50,6 +51,44 @@ class Group(Struct, eq=False):
         self._taken.subtract({backend.name, *backend.members})
 
 
+class Prefixes(Struct, frozen=True):
+    """A prompt as a chain of hashes, shortest prefix first. Prompts that begin alike begin with the same keys."""
+
+    keys: list[int]
+    sizes: list[int]
+    """The bytes of text that each key covers. An image or a sound counts as text of as many tokens."""
+    preamble: int
+    """How many of the first keys cover only the tools and the system prompt."""
+    size: int
+    """The bytes of the whole prompt."""
+    whole: int
+    """The key of the whole prompt, which need not be in the chain."""
+
+    @property
+    def unkeyed(self) -> int:
+        """The bytes after the last key."""
+        return self.size - self.sizes[-1] if self.sizes else self.size
+
+
+class Prediction(Struct, frozen=True):
+    """What the scheduler expects if a call goes to one backend. Times are seconds."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    wait: float
+    """Until the server would begin to read the prompt."""
+    prefill: float
+    decode: float
+    delay: float
+    """What it would add to other calls there, in all."""
+    cost: float
+    """The weighted sum of the times. The lowest wins, once each backend's saving is taken off."""
+    tokens_in_use: int
+    """The KV memory that running calls hold there."""
+    waits_for: str = ""
+    """What keeps the call from going there now, as in an attempt's `waited_for`."""
+
+
 class Claim(Struct, kw_only=True):
     """Each dispatch has its own copy: routers write to it and `admit` reads it."""
 
@@ -57,6 +96,12 @@ class Claim(Struct, kw_only=True):
     """Seconds that each backend, by name, would save this call. Routers add to it."""
     reasons: dict[str, str] = {}
     """Why a router favours a backend, by name, for the call's record."""
+    prefixes: Prefixes | None = None
+    """The prompt's, from which the scheduler tells what a server has cached."""
+    predictions: dict[str, Prediction] = {}
+    """For each backend, by name, that is scheduled by tokens. Routers read it."""
+    keep_order: bool = False
+    """Whether the routers' order outranks the predicted costs."""
     slots: int = 1
     """How many it takes at once, or all of a backend's if that has fewer. With 0 it never waits."""
     divisible: bool = False
@@ -86,3 +131,11 @@ class Lease(Struct, eq=False):
     slots: int = 1
     reason: str = ""
     waited: float = 0.0
+    waited_for: str = ""
+    rank: int | None = None
+    """The data-parallel rank to steer to, on a server that has several."""
+    tokens_in_use: int | None = None
+    on_first_token: Callable[[], None] | None = None
+    """The relay calls it when a stream shows that the server has read the prompt."""
+    attempt: Attempt | None = None
+    """The latest one made with it. The relay sets this."""

@@ -1,6 +1,7 @@
 """What is known about a call once it has ended."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ from msgspec import Struct
 from llmgate.errors import Failure
 
 Outcome = Literal["ok", "failed", "cancelled"]
+_WAITED = attrgetter("waited")
 
 
 class Usage(Struct, frozen=True):
@@ -41,6 +43,12 @@ class Attempt(Struct):
     """Who did the work: the backend or each of its members, with its owner and its weight."""
     task: str | None = None
     """The claim's. An earlier call's attempts with the same one were at the same work."""
+    waited_for: str = ""
+    """Why it waited: "slot", "prefill", "memory" or "warm conversations"."""
+    rank: int | None = None
+    """The data-parallel rank that it was steered to."""
+    tokens_in_use: int | None = None
+    """The KV memory that calls held there once it was sent, if the backend is scheduled by tokens."""
     first_event: float | None = None
     """From sending to the first event of the answer."""
     duration: float = 0.0
@@ -88,6 +96,11 @@ class Record(Struct):
         if len(self.attempts) == 1 and not self.waited_in_vain:
             return self.attempts[0].waited
         return max([self.waited_in_vain, *(attempt.waited for attempt in self.attempts)])
+
+    @property
+    def waited_for(self) -> str:
+        """Why the attempt that waited longest did so."""
+        return max(self.attempts, key=_WAITED).waited_for if self.attempts else ""
 
     @property
     def usage(self) -> Usage:

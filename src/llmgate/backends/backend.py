@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 from msgspec import Meta
 
 from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED
+from llmgate.backends.load import Load
 from llmgate.config.settings import Count, Seconds, Settings
 from llmgate.config.validation import check_options, checked, parameters
 from llmgate.errors import ConfigError, suggest
@@ -40,6 +41,8 @@ _STATUS = (
     "in_flight",
     "evictions",
     "probed",
+    "token_scheduled",
+    "loads",
     "paused_models",
     "reported_slots",
     "reported_model_slots",
@@ -146,6 +149,10 @@ class Backend:
         """Rises each time that it is given other options."""
         self.probed = False
         """Whether a plugin will readmit it when it is down. If none will, the pool tries it again by itself."""
+        self.token_scheduled = False
+        """Whether the scheduler follows its tokens and its cache, and places calls on it by predicted cost."""
+        self.loads: Sequence[Load] = ()
+        """What each of its ranks said last. The scheduler sets it, too often for the pool's watchers to be told."""
 
         queries = dict(self.address.query) | dict(query or {})
         hidden = [api_key or "", *(self.address.login or ()), *(headers or {}).values(), *queries.values()]
@@ -234,7 +241,9 @@ class Backend:
         where = "in process" if self.target.app else str(self.target.socket or self.address)
         where = "not running" if self.state is State.COLD else where
         lists = {"models": list(self.models), "loaded": sorted(self.loaded)}
-        return {name: getattr(self, name) for name in shown} | {"url": where} | lists
+        kv_tokens = sum(load.kv_tokens or 0 for load in self.loads) or None
+        memory = {"kv_tokens": kv_tokens, "tokens_in_use": kv_tokens and sum(load.tokens_in_use for load in self.loads)}
+        return {name: getattr(self, name) for name in shown} | {"url": where} | lists | memory
 
     def same_server(self, other: "Backend", *, same_credentials: bool = False) -> bool:
         """With a transport object of its own, a backend may lead anywhere, whatever its URL."""

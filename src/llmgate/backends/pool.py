@@ -131,7 +131,7 @@ class Pool:
 
     def learn(self, backend: Backend, **facts: Any) -> None:
         """Records what a probe found, except where the operator said otherwise."""
-        if unknown := facts.keys() - {*LEARNABLE, "probed", "paused_models"}:
+        if unknown := facts.keys() - {*LEARNABLE, "probed", "token_scheduled", "paused_models"}:
             raise TypeError(f"a backend has no {min(unknown)!r} to learn")
         if "slots" in facts:
             backend.reported_slots = facts["slots"]

@@ -49,23 +49,32 @@ class Probe(Struct, eq=False):
 
     async def fetch(self, path: str) -> tuple[int, Json]:
         """The status, and the JSON of a 200, from a route that the server must have."""
-        reply = await self.pool.fetch(self.backend, path, timeout=self.timeout)
-        if reply.status in (502, 503, 504):
-            raise BackendError(Failure.BUSY, "it says that it is not ready")
+        reply = await self._reply(path)
         return reply.status, _json(reply)
 
     async def optional(self, path: str) -> Json | None:
         """As `fetch`, but None if the server lacks the route. It is then not asked again for a while."""
+        page = await self.page(path)
+        return None if page is None else _json(Reply(body=page))
+
+    async def page(self, path: str) -> bytes | None:
+        """As `optional`, for a route whose answer need not be JSON."""
         if self.backend.lacks(path):
             return None
-        status, found = await self.fetch(path)
-        if status != 200:
+        reply = await self._reply(path)
+        if reply.status != 200:
             self.pool.found_missing(self.backend, path)
-        return found if status == 200 else None
+        return reply.body if reply.status == 200 else None
 
     async def get(self, path: str, json: Json | None = None) -> Json:
         """The JSON from a route that the server may lack, or else an empty dict."""
         return _json(await self.pool.fetch(self.backend, path, json, timeout=self.timeout))
+
+    async def _reply(self, path: str) -> Reply:
+        reply = await self.pool.fetch(self.backend, path, timeout=self.timeout)
+        if reply.status in (502, 503, 504):
+            raise BackendError(Failure.BUSY, "it says that it is not ready")
+        return reply
 
     async def _identify(self, models: list[Json]) -> ServerKind:
         kinds, owners = list(self.pool.kinds.values()), {str(entry.get("owned_by")) for entry in models}

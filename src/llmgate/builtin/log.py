@@ -77,6 +77,8 @@ def _text(record: Record) -> str:
     )
     if record.attempts:
         line += f" why={_word(record.attempts[-1].reason)}"
+        if waited_for := record.waited_for:
+            line += f" waited_for={_word(waited_for)}"
     if len(record.attempts) > 1:
         line += f" attempts={len(record.attempts)}"
     for name, note in record.notes.items():

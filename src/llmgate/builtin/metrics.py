@@ -23,6 +23,7 @@ OTHER = "other"
 _COUNTERS = {
     "calls": ("Calls that have ended.", ("route", "model", "caller", "status")),
     "retries": ("Attempts that failed, by the failure's class.", ("backend", "failure")),
+    "waits": ("Attempts that waited in the queue, by what they waited for.", ("model", "reason")),
     "votes": ("Votes, by how they came out.", ("result",)),
     "vote_dissents": ("Ballots that lost a vote.", ("backend",)),
     "prompt_tokens": ("Prompt tokens, cached ones included.", ("model", "backend")),
@@ -64,6 +65,8 @@ class Metrics:
             if usage.estimated:
                 counts["estimated_prompt_tokens"][key] += usage.prompt_tokens
                 counts["estimated_completion_tokens"][key] += usage.completion_tokens
+            if attempt.waited_for:
+                counts["waits"][model, attempt.waited_for] += 1
             if attempt.failure:
                 counts["retries"][backend, attempt.failure] += 1
         if routed:
@@ -113,11 +116,17 @@ class Metrics:
         slots = GaugeMetricFamily("llmgate_slots", "A backend's slots, where it has a limit.", labels=["backend"])
         in_use = GaugeMetricFamily("llmgate_slots_in_use", "Slots that this gateway's calls hold.", labels=["backend"])
         states = GaugeMetricFamily("llmgate_backend_state", "1 for a backend's state.", labels=["backend", "state"])
+        memory = GaugeMetricFamily("llmgate_kv_tokens", "The size of a rank's KV memory.", labels=["backend", "rank"])
+        held = GaugeMetricFamily("llmgate_kv_tokens_in_use", "What running calls hold.", labels=["backend", "rank"])
         for backend in gateway.pool:
+            for rank, load in enumerate(backend.loads):
+                if load.kv_tokens:
+                    memory.add_metric([backend.name, str(rank)], load.kv_tokens)
+                    held.add_metric([backend.name, str(rank)], load.tokens_in_use)
             if backend.slots:
                 slots.add_metric([backend.name], backend.slots)
             in_use.add_metric([backend.name], backend.in_flight)
             for state in State:
                 states.add_metric([backend.name, state], backend.state is state)
-        yield from (slots, in_use, states)
+        yield from (slots, in_use, states, memory, held)
         yield GaugeMetricFamily("llmgate_queue_calls", "Calls that are waiting for a slot.", len(gateway.waiting))

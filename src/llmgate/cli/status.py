@@ -66,6 +66,8 @@ def _report(data: dict[str, Any]) -> Iterator[str]:
 
 def _backend(backend: dict[str, Any]) -> Sequence[object]:
     limit = f"of {backend['slots']} slots" if backend["slots"] and not backend["on_demand"] else "in flight"
+    if backend["kv_tokens"]:
+        limit += f", {backend['tokens_in_use']:,} of {backend['kv_tokens']:,} tokens"
     models = ", ".join(backend["models"][:5]) + ", ..." * (len(backend["models"]) > 5)
     return backend["name"], backend["state"], f"{backend['in_flight']} {limit}", backend["url"], models, backend["note"]
 
@@ -74,7 +76,8 @@ def _call(call: dict[str, Any]) -> Sequence[object]:
     began = time.strftime("%H:%M:%S", time.localtime(call["started"]))
     first = "" if call["first_event"] is None else f"{call['first_event']:.2f} s"
     said = [call[name] or "-" for name in ("status", "caller", "requested_model", "backend")]
-    return began, *said, first, call["error"] or call["why"]
+    waited = f"; waited {call['waited']:.2f} s ({call['waited_for']})" if call["waited_for"] else ""
+    return began, *said, first, (call["error"] or call["why"]) + waited
 
 
 def _summary(periods: list[dict[str, Any]]) -> str:

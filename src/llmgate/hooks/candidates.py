@@ -42,7 +42,7 @@ class Candidates(list[Backend]):
             backends = [backend for backend in backends if all(map(call.caller.may_use, backend.models))]
         if not backends:
             raise self._why_none()
-        claim.savings, claim.reasons = self._savings.copy(), {}
+        claim.savings, claim.reasons, claim.predictions = self._savings.copy(), {}, {}
         count = len(backends)
         for step in self._routers:
             result = step.run(call, backends)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llmgate.backends.backend import Backend
 from llmgate.call import Call
+from llmgate.claim import Prediction
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.chain import Chain, Step
 from llmgate.reply import Reply
@@ -41,6 +42,8 @@ def explaining(chain: Chain, report: Report) -> Chain:
         report(("handle", "", f"{' > '.join(step.plugin for step in chain.steps['handle'])} (not run)"))
         backends = Candidates(call, [route(step) for step in chain.route])
         await backends.refresh()
+        for name, prediction in call.claim.predictions.items():
+            report(("predict", name, _predicted(prediction, call.claim.savings.get(name, 0))))
         best = backends[0]
         why = call.claim.reasons.get(best.name, "ranked first")
         report(("likely", best.name, f"{why}; it is asked for {best.models.get(call.model, call.model)!r}"))
@@ -57,3 +60,10 @@ def _changes(before: Call, after: Call) -> Iterator[str]:
     if after.body.raw != before.body.raw:
         yield f"body of {len(before.body.raw)} bytes becomes one of {len(after.body.raw)}"
     yield from (f"notes {name}" for name, note in after.notes.items() if note is not before.notes.get(name))
+
+
+def _predicted(p: Prediction, saving: float) -> str:
+    wait = f"wait {p.wait:.2f} s{f' for {p.waits_for}' if p.waits_for else ''}"
+    times = f"{wait}, prefill {p.prefill:.2f} s, decode {p.decode:.2f} s, delay to others {p.delay:.2f} s"
+    tokens = f"{p.cached_tokens} of {p.prompt_tokens} tokens cached, {p.tokens_in_use} in use"
+    return f"cost {p.cost - saving:.2f}: {times}; {tokens}"

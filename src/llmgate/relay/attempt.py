@@ -1,6 +1,6 @@
 """One attempt on a backend. It yields the answer from its first event on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Self
 
@@ -53,6 +53,7 @@ class Relay(Struct, eq=False):
     _failure: BackendError | None = None
     _over: bool = False
     _plain: bytes = b""
+    _on_first_token: Callable[[], None] | None = None
 
     async def __aenter__(self) -> Reply:
         call, lease = self._call, self._call.lease
@@ -64,7 +65,10 @@ class Relay(Struct, eq=False):
         if call.claim.slots > 1:
             self._meter.expected = call.choices * call.prompts
         self._began = monotonic()
-        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, call.claim.task)
+        self._on_first_token, task = lease.on_first_token, call.claim.task
+        placed = lease.waited_for, lease.rank, lease.tokens_in_use
+        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, task, *placed)
+        lease.attempt = self._attempt
         call.record.attempts.append(self._attempt)
         self._http.acquire()
         try:
@@ -238,6 +242,9 @@ class Relay(Struct, eq=False):
             events = self._reader.feed(chunk)
         except EventTooLargeError:
             raise too_large("an event", self._call.gateway.limits.event_bytes, "event_bytes") from None
+        if self._on_first_token is not None and (meter.deltas or meter.completion_tokens):
+            self._on_first_token()
+            self._on_first_token = None
         if meter.error:
             self._record_failure(failures.reported_failure(meter.error, self._call.gateway.pool.wordings))
         elif meter.ended:

@@ -30,7 +30,7 @@ NONE: Concessions = frozenset()
 def body_for(call: Call, backend: Backend, conceded: Concessions) -> tuple[Body, bool]:
     """The body, and whether it now asks for usage that the client did not."""
     body, route, theirs = call.body, call.route, backend.models.get(call.model, call.model)
-    changes: dict[str, object] = {}
+    changes: dict[str, object] = dict(call.backend_fields)
     if theirs and theirs != call.record.requested_model and (route.gated or route.model_field(body) in body):
         changes[route.model_field(body)] = theirs
     if newer := route.operation.newer_cap:
@@ -53,6 +53,8 @@ def request_for(
     headers[b"x-request-id"] = (call.record.id if number == 1 else f"{call.record.id}-{number}").encode()
     if body.content_type:
         headers[b"content-type"] = body.content_type
+    if call.lease and call.lease.rank is not None and backend.server_kind.rank_header:
+        headers[backend.server_kind.rank_header.encode()] = b"%d" % call.lease.rank
     headers |= call.backend_headers.raw
     if call.route.gated:
         return http.request("POST", call.route.backend_path, call.query, headers, body.raw)

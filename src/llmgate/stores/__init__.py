@@ -74,6 +74,16 @@ class MemoStore(Protocol):
         """Calls `changed` with each permanent memo, and then whenever any worker puts or removes one."""
 
 
+class Broadcast(Protocol):
+    """Carries the scheduler's messages to the other workers, in order. It may lose some."""
+
+    def send(self, message: bytes) -> None:
+        """The message is one line of text. Must not block or raise."""
+
+    def watch(self, received: Callable[[bytes], None]) -> None:
+        """Calls `received` with the latest messages that other workers have sent, and then with each new one."""
+
+
 class Stores:
     """`gateway.stores`. It outlives a reload; a plugin replaces a store in its `lifespan`."""
 
@@ -81,6 +91,8 @@ class Stores:
         self._permanent: dict[str, bytes] = {}
         self._followers: dict[MemoWatcher, str] = {}
         self.slots, self.hints, self.rates, self.memos = slots, hints, rates, memos
+        self.broadcast: Broadcast | None = None
+        """None while this is the only worker."""
         self.unavailable: Callable[[], bool] = lambda: False
         """Whether shared stores cannot be reached now, so that a memo which is not found may still exist."""
         self.kept: dict[str, Any] = {}

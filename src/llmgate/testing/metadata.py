@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from llmgate.testing.batching import BatchingEngine
     from llmgate.testing.server import SimulatedServer
 
 _OWNERS = {"llama.cpp": "llamacpp", "ollama": "library"}
@@ -21,6 +23,8 @@ def describe(server: SimulatedServer, path: str, query: str) -> dict[str, Any] |
         if server.max_models and "model=" not in query:
             return {"role": "router", "max_instances": server.max_models}
         return {"total_slots": server.slots, "default_generation_settings": {"n_ctx": server.context}}
+    if path == "/v1/loads" and kind == "sglang" and server.ranks:
+        return {"loads": [_sglang_load(*rank) for rank in enumerate(server.ranks)]} if server.metrics else None
     if path == "/v1/loads" and kind == "sglang":
         return {"loads": [{"num_running_reqs": server.active, "max_running_requests": server.slots}]}
     if kind == "ollama":
@@ -34,6 +38,35 @@ def describe(server: SimulatedServer, path: str, query: str) -> dict[str, Any] |
         }
         return answers.get(path)
     return None
+
+
+def vllm_metrics(ranks: Sequence[BatchingEngine], model: str) -> str:
+    lines = []
+    for number, rank in enumerate(ranks):
+        stats, size = rank.stats, rank.hardware.kv_tokens
+        values = {
+            "num_requests_running": stats.running,
+            "num_requests_waiting": stats.waiting,
+            "kv_cache_usage_perc": stats.used_tokens / size,
+            "prefix_cache_queries_total": stats.asked_tokens,
+            "prefix_cache_hits_total": stats.asked_tokens - stats.computed_tokens,
+        }
+        lines += [f'vllm:{name}{{engine="{number}",model_name="{model}"}} {float(v)}' for name, v in values.items()]
+        settings = f'block_size="16",enable_prefix_caching="True",engine="{number}",kv_cache_size_tokens="{size}"'
+        lines.append(f'vllm:cache_config_info{{{settings},num_gpu_blocks="{size // 16 * len(ranks)}"}} 1.0')
+    return "\n".join([*lines, ""])
+
+
+def _sglang_load(number: int, rank: BatchingEngine) -> dict[str, int]:
+    return {
+        "dp_rank": number,
+        "num_running_reqs": rank.stats.running,
+        "num_waiting_reqs": rank.stats.waiting,
+        "num_used_tokens": rank.stats.used_tokens,
+        "max_total_num_tokens": rank.hardware.kv_tokens,
+        "max_running_requests": rank.hardware.sequences,
+        "total_prefill_uncached_tokens": rank.stats.computed_tokens,
+    }
 
 
 def _model(server: SimulatedServer, name: str) -> dict[str, Any]:

@@ -4,26 +4,31 @@ import random
 import re
 import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from functools import partial
+from itertools import accumulate
 from time import monotonic
 from typing import Any, Literal
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from llmgate.protocol import Event
 from llmgate.routes import MODEL_ROUTES
-from llmgate.testing.engine import Engine, Slot, Tokens, encode
+from llmgate.testing import batching
+from llmgate.testing.engine import Engine, Tokens, encode
 from llmgate.testing.formats import FORMATS, Chat, Job
-from llmgate.testing.metadata import describe, error_body, overflow_message
+from llmgate.testing.metadata import describe, error_body, overflow_message, vllm_metrics
 from llmgate.testing.script import Answer, Received, Refusal
 
 Step = Answer | Refusal | str
+Pace = Callable[[int], Awaitable[None]]
+"""Returns once that many tokens of the answer have been made."""
 DEFAULT_ANSWER = "This is a simulated answer. No model was asked."
 _ROUTES = {route.path for route in MODEL_ROUTES} | {"/tokenize", "/api/show"}
-_PROBED = ("/props", "/api/version", "/health", "/ready", "/is_sleeping", "/is_paused")
+_PROBED = ("/props", "/api/version", "/health", "/ready", "/is_sleeping", "/is_paused", "/metrics", "/v1/loads")
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
@@ -48,7 +53,13 @@ class SimulatedServer:
         load_seconds: float = 0,
         api_key: str | None = None,
         answer: Step | Callable[[dict[str, Any]], Step] = DEFAULT_ANSWER,
+        hardware: batching.Hardware | None = None,
+        ranks: int = 1,
+        metrics: bool = True,
     ) -> None:
+        self.ranks = [batching.BatchingEngine(hardware) for _ in range(ranks)] if hardware else []
+        """With `hardware` it batches continuously, and has no use for `slots`, the rates or the host cache."""
+        self.metrics = metrics
         self.models = list(models)
         self.kind = kind
         self.slots = slots
@@ -97,6 +108,8 @@ class SimulatedServer:
         path, outcome = request.url.path, self._gatekeeper(request)
         if outcome is None and request.method == "GET" and (about := describe(self, path, request.url.query)):
             outcome = JSONResponse(about)
+        if path == "/metrics" and self.kind == "vllm" and self.ranks and self.metrics:
+            outcome = PlainTextResponse(vllm_metrics(self.ranks, self.models[0]))
         if outcome is None and request.method == "GET" and path in _PROBED:
             outcome = Refusal(404, "File Not Found")
         if outcome is None:
@@ -106,7 +119,7 @@ class SimulatedServer:
             if path != "/api/show" or "user-agent" in request.headers:
                 self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
             served = request.method == "POST" and path in _ROUTES
-            outcome = await self._work(path, fields, send) if served else Refusal(404, "Not Found")
+            outcome = await self._work(request, fields, send) if served else Refusal(404, "Not Found")
         if isinstance(outcome, Refusal):
             if outcome.hold is not None:
                 await outcome.hold.wait()
@@ -129,7 +142,12 @@ class SimulatedServer:
             return Refusal(401, f"Incorrect API key: {request.headers.get('authorization')}")
         return None
 
-    async def _work(self, path: str, fields: dict[str, Any], send: Send) -> Response | Refusal | None:
+    async def _work(self, request: Request, fields: dict[str, Any], send: Send) -> Response | Refusal | None:
+        path, rank = request.url.path, request.headers.get("x-data-parallel-rank", "")
+        if not rank.isdecimal() or (self.kind, path) == ("vllm", "/v1/responses"):
+            rank = ""
+        elif int(rank) >= max(len(self.ranks), 1):
+            return Refusal(400, f"data_parallel_rank {rank} is out of range [0, {max(len(self.ranks), 1)}).")
         prompt = encode(word for name in _PROMPT_FIELDS for word in _words(fields.get(name)))
         if path == "/tokenize":
             tokens = list(map(ord, prompt if self.kind == "vllm" else encode(_tokens(fields.get("content", "")))))
@@ -163,10 +181,13 @@ class SimulatedServer:
         self.active += width
         self.peak = max(self.peak, self.active)
         try:
-            async with self.engine.slot(model, prompt, width) as (slot, job.cached_tokens):
+            reading = (
+                self._batched(rank, job, prompt) if self.ranks else self._in_slot(model, job, prompt, width, answer)
+            )
+            async with reading as pace:
                 writer = FORMATS.get(path, Chat)(job)
                 streams = path in FORMATS and fields.get("stream", path.startswith("/api/"))
-                closing = await self._generate(writer, answer, slot, prompt, send if streams else None)
+                closing = await self._generate(writer, answer, pace, send if streams else None)
         except asyncio.CancelledError:
             self.hang_ups += 1
             raise
@@ -195,19 +216,42 @@ class SimulatedServer:
         truncated = limit is not None and len(texts[0]) > limit
         return Job(fields, self.kind, [t[:limit] for t in texts], calls, answer.reasoning, truncated, prompt_tokens)
 
-    async def _generate(self, writer: Chat, answer: Answer, slot: Slot, prompt: Tokens, send: Send | None) -> bytes:
+    @asynccontextmanager
+    async def _in_slot(self, model: str, job: Job, prompt: Tokens, width: int, answer: Answer) -> AsyncIterator[None]:
+        async with self.engine.slot(model, prompt, width) as (slot, job.cached_tokens):
+            await asyncio.sleep(answer.delay)
+            computed = len(prompt) - job.cached_tokens
+            self.computed_tokens += computed
+            if self.prefill_rate:
+                job.prefill = computed / self.prefill_rate
+                async with self.engine.reading:
+                    await asyncio.sleep(job.prefill)
+            slot.tokens = prompt
+            yield
+            slot.tokens = prompt + encode(["assistant", *job.text().split()])
+
+    @asynccontextmanager
+    async def _batched(self, number: str, job: Job, prompt: Tokens) -> AsyncIterator[Pace]:
+        rank = self.ranks[int(number)] if number else min(self.ranks, key=lambda rank: rank.calls)
+        size = rank.hardware.block
+        texts = [prompt[end - size : end] for end in range(size, len(prompt) + 1, size)]
+        salt: Hashable = job.request.get("cache_salt")
+        blocks = list(accumulate(texts, lambda before, text: hash((before, text)), initial=salt))[1:]
+        sequence = batching.Sequence(blocks, len(prompt), max(*map(len, job.texts), 1))
+        rank.submit(sequence)
+        try:
+            await sequence.first.wait()
+            job.cached_tokens = sequence.cached
+            self.computed_tokens += len(prompt) - sequence.cached
+            yield partial(rank.wait_for, sequence)
+        finally:
+            rank.abort(sequence)
+
+    async def _generate(self, writer: Chat, answer: Answer, pace: Pace | None, send: Send | None) -> bytes:
         """Returns what ends the stream."""
         job = writer.job
-        await asyncio.sleep(answer.delay)
-        computed = len(prompt) - job.cached_tokens
-        self.computed_tokens += computed
-        if self.prefill_rate:
-            job.prefill = computed / self.prefill_rate
-            async with self.engine.reading:
-                await asyncio.sleep(job.prefill)
-        slot.tokens = prompt
         started, opening = False, list(writer.opening()) if answer.after or not answer.fault else []
-        async with aclosing(self._decode(writer, answer)) as batches:
+        async with aclosing(self._decode(writer, answer, pace)) as batches:
             async for events in batches:
                 if send is not None and not started:
                     headers = [(b"content-type", writer.media_type.encode())]
@@ -215,14 +259,13 @@ class SimulatedServer:
                     events, started = [*opening, *events], True
                 if send is not None and events:
                     await send({"type": "http.response.body", "body": _joined(events), "more_body": True})
-        slot.tokens = prompt + encode(["assistant", *job.text().split()])
         if answer.fault == "error":
             return _joined(writer.error(error_body(self.kind, 500, "The simulated server failed.")))
         if answer.fault == "abort":
             job.aborted, job.texts = True, [text[: answer.after] for text in job.texts]
         return b"" if answer.fault == "stop" else _joined(writer.closing())
 
-    async def _decode(self, writer: Chat, answer: Answer) -> AsyncGenerator[list[Event], None]:
+    async def _decode(self, writer: Chat, answer: Answer, pace: Pace | None) -> AsyncGenerator[list[Event], None]:
         texts, began = writer.job.texts, monotonic()
         length = max(map(len, texts))
         cuts = sorted({0, min(1, length), *range(1, length, self.tokens_per_event), min(answer.after, length), length})
@@ -236,7 +279,9 @@ class SimulatedServer:
                 if answer.fault:
                     yield []
                     return
-            if self.decode_rate:
+            if pace is not None:
+                await pace(end)
+            elif self.decode_rate:
                 await asyncio.sleep(began + end / self.decode_rate - monotonic())
             yield [writer.delta(index, "".join(text[start:end])) for index, text in enumerate(texts) if text[start:end]]
 

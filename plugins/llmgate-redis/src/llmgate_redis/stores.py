@@ -3,6 +3,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from llmgate import Gateway
+from llmgate_redis.broadcast import RedisBroadcast
 from llmgate_redis.client import Client
 from llmgate_redis.counters import Counters
 from llmgate_redis.hints import RedisHints
@@ -15,7 +16,7 @@ KEPT_AS = "redis"
 
 
 class RedisStores:
-    """The four stores and their client. They outlive a reload, because the leases of running calls must."""
+    """The stores and their client. They outlive a reload, because the leases of running calls must."""
 
     def __init__(self, gateway: Gateway, options: Options) -> None:
         self._stores = stores = gateway.stores
@@ -28,6 +29,7 @@ class RedisStores:
             "hints": RedisHints(client, stores.hints),
             "rates": RedisRates(client, counters),
             "memos": self._memos,
+            "broadcast": RedisBroadcast(client),
             "unavailable": lambda: client.down,
         }
         self._replaced = {name: getattr(stores, name) for name in self._redis_stores}

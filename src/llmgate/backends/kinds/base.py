@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
+from llmgate.backends.load import Load
 from llmgate.backends.probe import Probe
 from llmgate.protocol.jsontext import Json
 from llmgate.routes import MODEL_ROUTES, ModelRoute
@@ -36,6 +37,11 @@ class ServerKind:
     continuation_fields: ClassVar[Mapping[str, Any] | None] = None
     tokenize_field: ClassVar[str] = "prompt"
 
+    # How it schedules.
+    batches: ClassVar[bool] = False
+    rank_header: ClassVar[str | None] = None
+    salt_field: ClassVar[str | None] = None
+
     # How it answers.
     echoes_model: ClassVar[bool] = True
     streams_usage_unasked: ClassVar[bool] = False
@@ -62,3 +68,11 @@ class ServerKind:
     async def discover(self, probe: Probe, models: list[Json]) -> Json:
         """Facts for `pool.learn`. `models` are the entries of its /v1/models. No probe may load or wake a model."""
         return {}
+
+    async def load(self, probe: Probe) -> Sequence[Load]:
+        """For a kind that `batches`, the load of each data-parallel rank. Empty if the server does not say."""
+        return ()
+
+    def allowed_priority(self, asked: object, most: int) -> object:
+        """What a body's `priority` may be, for a caller whose own is `most`. None leaves the field out."""
+        return asked

@@ -1,4 +1,6 @@
 from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.kinds.vllm_metrics import read_loads
+from llmgate.backends.load import Load
 from llmgate.backends.probe import Probe, least
 from llmgate.errors import BackendError, Failure
 from llmgate.protocol.jsontext import Json
@@ -15,6 +17,9 @@ class Vllm(ServerKind):
     )
     refuses_cap_past_context = True
     continuation_fields = {"continue_final_message": True, "add_generation_prompt": False}
+    batches = True
+    rank_header = "x-data-parallel-rank"
+    salt_field = "cache_salt"
     overflow_wordings = ("(exceeds?|longer than|larger than) the .{0,30}maximum model length",)
 
     async def ping(self, probe: Probe) -> None:
@@ -26,3 +31,10 @@ class Vllm(ServerKind):
 
     async def discover(self, probe: Probe, models: list[Json]) -> Json:
         return {"context": least(entry.get("max_model_len") for entry in models)}
+
+    async def load(self, probe: Probe) -> list[Load]:
+        return read_loads(await probe.page("/metrics") or b"")
+
+    def allowed_priority(self, asked: object, most: int) -> object:
+        """The lowest goes first, and a call with none has 0."""
+        return max(asked, min(-most, 0)) if type(asked) is int else None

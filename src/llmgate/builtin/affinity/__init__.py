@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Sequence
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct
 from xxhash import xxh3_64_intdigest as digest
 
-from llmgate import Backend, Call, CallNext, HintStore, Record, Replying, checked, hookimpl
+from llmgate import Backend, Call, CallNext, HintStore, Prefixes, Record, Replying, checked, hookimpl, without_overflow
 from llmgate.builtin.affinity.cache import CacheModel
-from llmgate.builtin.affinity.prompt import Prompt, fingerprint
+from llmgate.builtin.affinity.prompt import fingerprint, thinned
+from llmgate.builtin.affinity.salt import salted
 
 SESSION_HEADERS = ("x-session-id", "x-session-affinity", "session_id", "session-id", "x-claude-code-session-id")
 
@@ -17,6 +18,8 @@ SESSION_HEADERS = ("x-session-id", "x-session-affinity", "session_id", "session-
 _BRANCHES = ""
 _BRANCHES_OF_A_SHARED_PREFIX = 2
 _WORTH_A_WAIT = 0.4
+_SESSION_SECONDS = 0.25
+"""What a session's last backend saves, where the scheduler itself predicts what is cached."""
 
 
 class _Match(NamedTuple):
@@ -29,10 +32,17 @@ class _Routing(Struct):
     """One call's prompt, and what was expected of each backend that it was sent to."""
 
     model: str
-    prompt: Prompt
+    prefixes: Prefixes
     session: int | None
+    _prompt: Prefixes | None = None
     matches: dict[str, _Match] | None = None
     expected: dict[str, tuple[CacheModel, _Match | None]] = {}
+
+    @property
+    def prompt(self) -> Prefixes:
+        """As the hint store knows it."""
+        self._prompt = self._prompt or thinned(self.prefixes)
+        return self._prompt
 
 
 class Affinity:
@@ -40,18 +50,36 @@ class Affinity:
 
     @checked
     def __init__(
-        self, session_headers: Sequence[str] = SESSION_HEADERS, prefill_rate: Annotated[float, Meta(gt=0)] = 1000
+        self,
+        session_headers: Sequence[str] = SESSION_HEADERS,
+        prefill_rate: Annotated[float, Meta(gt=0)] = 1000,
+        scope: Literal["caller", "everyone"] = "caller",
     ) -> None:
+        self._by_caller = scope == "caller"
         self._session_headers = frozenset(name.lower() for name in session_headers)
         self._prefill_rate = prefill_rate
         self._caches: dict[Backend, CacheModel] = {}
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
-        # The later parts of a call are meant to spread.
-        if len(backends) == 1 or call.claim.started or not call.route.operation.has_prompt:
+        claim, by_tokens = call.claim, len([backend for backend in backends if backend.token_scheduled])
+        if (len(backends) == 1 and not by_tokens) or not call.route.operation.has_prompt:
             return backends
         hints, routing = call.gateway.stores.hints, self._routing(call)
+        claim.prefixes = routing.prefixes
+        if len(backends) == 1 or claim.started:  # The later parts of a call are meant to spread.
+            return backends
+        if (
+            by_tokens
+            and claim.slots
+            and not claim.keep_order
+            and all(b.token_scheduled for b in without_overflow(backends))
+        ):
+            if routing.session is not None and (stamps := hints.get(routing.session)):
+                home = max(stamps, key=stamps.__getitem__)
+                claim.savings[home] = claim.savings.get(home, 0) + _SESSION_SECONDS
+                claim.reasons[home] = "has the session"
+            return backends
         prompt = routing.prompt
         routing.matches = matches = self._matches(hints, prompt, backends)
         if routing.session is not None and (stamps := hints.get(routing.session)):
@@ -80,6 +108,8 @@ class Affinity:
             if len(self._caches) > backends:
                 self._caches = {kept: model for kept, model in self._caches.items() if kept in call.gateway.pool}
             self._remember(call, backend)
+        if self._by_caller and (field := backend.server_kind.salt_field) and call.route.gated:
+            call = salted(call, field)
         return call_next(call)
 
     @hookimpl
@@ -123,7 +153,7 @@ class Affinity:
             claim.reasons[backend.name] = reason
         return best + [backend for backend in backends if backend not in best]
 
-    def _matches(self, hints: HintStore, prompt: Prompt, backends: Sequence[Backend]) -> dict[str, _Match]:
+    def _matches(self, hints: HintStore, prompt: Prefixes, backends: Sequence[Backend]) -> dict[str, _Match]:
         """How much of the prompt each backend has seen. Nothing, if none has seen more than the preamble."""
         matches: dict[str, _Match] = {}
         unmatched: dict[str, Backend] = {}
@@ -141,8 +171,12 @@ class Affinity:
         return matches
 
     def _remember(self, call: Call, backend: Backend) -> None:
-        hints, routing, cache = call.gateway.stores.hints, self._routing(call), self._cache(backend)
-        prompt = routing.prompt
+        hints, routing = call.gateway.stores.hints, self._routing(call)
+        if routing.session is not None:
+            hints.put([routing.session], backend.name, time.time())
+        if backend.token_scheduled and routing.matches is None:
+            return
+        prompt, cache = routing.prompt, self._cache(backend)
         matches = self._matches(hints, prompt, [backend]) if routing.matches is None else routing.matches
         match = matches.get(backend.name)
         deepest = max(matches.values()).depth if matches else 0
@@ -152,14 +186,14 @@ class Affinity:
         routing.expected[backend.name] = cache, match
         if prompt.keys:
             cache.stamp(hints, prompt.keys, prompt.sizes[-1], shared=call.gateway.shares_state)
-        if routing.session is not None:
-            hints.put([routing.session], backend.name, time.time())
 
     def _routing(self, call: Call) -> _Routing:
         routing: _Routing | None = call.shared.get("affinity")
         # Ballots and parts differ from their call only in fields that are no part of the prompt.
         if routing is None or routing.model != call.model:
-            routing = call.shared["affinity"] = _Routing(call.model, fingerprint(call), self._session(call))
+            # A server keeps apart the prompts that have different salts.
+            scope = f"{call.caller.name if self._by_caller else ''} {str(call.get('cache_salt', ''))[:256]}"
+            routing = call.shared["affinity"] = _Routing(call.model, fingerprint(call, scope), self._session(call))
         return routing
 
     def _session(self, call: Call) -> int | None:

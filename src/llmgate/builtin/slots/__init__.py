@@ -1,24 +1,40 @@
 """Never overfills a backend, and queues the rest."""
 
-import re
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import combinations
+from time import monotonic
 from typing import Annotated, Any
 
 from msgspec import Meta
+from msgspec.structs import replace
 
-from llmgate import Call, Candidates, Gateway, Lease, Seconds, State, checked, hookimpl, invalid
+from llmgate import (
+    Backend,
+    Call,
+    CallNext,
+    Candidates,
+    Gateway,
+    Lease,
+    Prediction,
+    Replying,
+    Seconds,
+    State,
+    checked,
+    hookimpl,
+)
 from llmgate.builtin.slots.admission import Admission, Driver
+from llmgate.builtin.slots.priority import FIELD, note_clients_field, priority_of, with_allowed_field
+from llmgate.builtin.slots.tokens.cost import Outlook
+from llmgate.builtin.slots.tokens.placement import choices
+from llmgate.builtin.slots.tokens.watch import watching
 from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
 
-PRIORITY_HEADER = "x-llmgate-priority"
-_FURTHEST_DOWN = 20  # Each priority that is waiting costs a list at every backend.
 NotNegative = Annotated[float, Meta(ge=0)]
 
 
 class Slots:
-    """Counts each backend's slots, and binds a waiting call to whichever suits it when one frees."""
+    """Counts each backend's slots or tokens, and binds a waiting call to whichever suits it when there is room."""
 
     @checked
     def __init__(
@@ -28,8 +44,11 @@ class Slots:
         ageing: Seconds = 30,
         swap_wait: NotNegative = 15,
         leave_free: Annotated[int, Meta(ge=0)] = 0,
+        tokens: bool = True,
+        longest_hold: NotNegative = 120,
     ) -> None:
-        self._policy = Policy(patience, longest_patience, ageing, swap_wait)
+        self._policy = Policy(patience, longest_patience, ageing, swap_wait, longest_hold)
+        self._tokens = tokens
         self._leave_free = leave_free
         self._driver = Driver()
 
@@ -41,12 +60,37 @@ class Slots:
         driver.limits = None
         unwatch = gateway.pool.watch(lambda backend: driver.scheduler.forget_all_but(gateway.pool))
         try:
-            yield
+            async with watching(gateway, driver.scheduler, enabled=self._tokens):
+                yield
         finally:
             unwatch()
             driver.policies.remove(self._policy)
             driver.limits = None
             driver.cancel_timers()
+
+    @hookimpl
+    def rewrite(self, call: Call) -> Call:
+        if FIELD in call.body:
+            note_clients_field(call)
+        return call
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        """Ranks by predicted cost the backends that are scheduled by tokens. The others keep their places."""
+        scheduler, claim = self._driver.scheduler, call.claim
+        queues = [scheduler.queues[backend] for backend in backends if backend.token_scheduled]
+        if not queues or not claim.slots or (work := scheduler.runs.work_of(call)) is None:
+            return backends
+        scheduler.peers.use(call.gateway.stores.broadcast)
+        waiter = Waiter(call.model, claim, backends, work=work)
+        found = choices(waiter, queues, Outlook(monotonic(), scheduler.policy.longest_hold))
+        best: dict[Backend, Prediction] = {}
+        for choice in sorted(found, key=lambda choice: choice.cost):
+            if choice.queue.backend not in best:
+                best[choice.queue.backend] = replace(choice.option.prediction, waits_for=choice.obstacle)
+        claim.predictions = {backend.name: prediction for backend, prediction in best.items()}
+        ranked = iter(best)
+        return backends if claim.keep_order else [next(ranked) if b.token_scheduled else b for b in backends]
 
     @hookimpl
     def admit(self, call: Call, backends: Candidates) -> AbstractAsyncContextManager[Lease]:
@@ -58,15 +102,17 @@ class Slots:
                 return nullcontext(Lease(backend, 0, claim.reasons.get(backend.name, "its turn")))
         if limits is not self._driver.limits:
             self._driver.use_limits(limits)
-        priority = BACKGROUND if claim.background else caller.priority if claim.priority is None else claim.priority
-        if (asked := call.headers.get(PRIORITY_HEADER)) is not None:
-            priority = _lowered(priority, asked)
+        priority = priority_of(call)
         # Routing keeps background retries from overflow backends, and did not know what the header says.
         misrouted = priority == BACKGROUND and not claim.background and bool(claim.avoid)
         if priority == BACKGROUND:
             claim.background, claim.leave_free = True, max(claim.leave_free, self._leave_free)
         waiter = Waiter(call.model, claim, list(backends), caller.name, caller.weight, priority, len(call.body.raw))
         return Admission(self._driver, call, backends, waiter, self._driver.use(call.gateway.stores.slots), misrouted)
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        return call_next(with_allowed_field(call, backend))
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
@@ -85,12 +131,7 @@ class Slots:
             "waiting_bytes": scheduler.limits.size,
             "waiting_by_caller": {name: len(backlog.waiters) for name, backlog in scheduler.limits.backlogs.items()},
             "in_use": {backend.name: queue.slots.used for backend, queue in scheduler.queues.items()},
+            "tokens": {
+                b.name: q.tokens.describe(monotonic()) for b, q in scheduler.queues.items() if b.token_scheduled
+            },
         }
-
-
-def _lowered(priority: float, asked: str) -> float:
-    if asked.strip().lower() == "background":
-        return BACKGROUND
-    if not re.fullmatch(r"\s*[-+]?\d{1,9}\s*", asked, re.ASCII):
-        raise invalid(f"{PRIORITY_HEADER} must be a whole number, or `background`.")
-    return max(min(priority, int(asked)), priority - _FURTHEST_DOWN)

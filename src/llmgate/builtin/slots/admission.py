@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections import Counter
+from functools import partial
 from time import monotonic
 
 from msgspec import Struct
@@ -10,7 +11,8 @@ from msgspec.structs import replace
 
 from llmgate import Backend, Call, Candidates, GatewayError, Lease, Limits, SlotStore
 from llmgate.builtin.slots.scheduler import Scheduler
-from llmgate.builtin.slots.waiter import Policy, Waiter
+from llmgate.builtin.slots.tokens.cost import reason_for
+from llmgate.builtin.slots.waiter import PREFILL, Policy, Waiter
 
 ASK_AGAIN_SECONDS = 1.0  # In case a store's notice of a free slot gets lost.
 
@@ -91,6 +93,7 @@ class Admission(Struct, eq=False):
         if self._misrouted:
             await self._backends.refresh()
             waiter.backends = list(self._backends)
+        self._read_routing()
         driver.scheduler.submit(waiter)
         try:
             while True:
@@ -119,7 +122,10 @@ class Admission(Struct, eq=False):
             self._release(failed=True)
             raise
         if waited:
-            lease.waited = monotonic() - waiter.arrived
+            lease.waited, lease.waited_for = monotonic() - waiter.arrived, waiter.waited_for or PREFILL
+        if waiter.run is not None:
+            lease.rank, lease.tokens_in_use = waiter.run.rank.number, round(waiter.run.rank.memory)
+            lease.on_first_token = partial(driver.scheduler.first_token, waiter)
         return lease
 
     async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -130,7 +136,21 @@ class Admission(Struct, eq=False):
             if self._lease is not None:
                 self._store.release(self._lease)
         finally:
-            self._driver.scheduler.release(self._waiter, failed=failed)
+            attempt = self._lease.attempt if self._lease else None
+            usage = attempt.usage if attempt and attempt.outcome == "ok" else None
+            self._driver.scheduler.release(self._waiter, failed=failed, usage=usage)
+
+    def _read_routing(self) -> None:
+        waiter, claim = self._waiter, self._waiter.claim
+        if claim.predictions:
+            if waiter.work is None:
+                waiter.work = self._driver.scheduler.runs.work_of(self._call)
+                assert waiter.work is not None
+                waiter.work.priority = waiter.priority
+            left = [backend.name for backend in self._backends if backend.overflow_after is None]
+            # The predictions are in the order that we gave, so any other order is a later router's.
+            ours = [name for name in claim.predictions if name in left]
+            waiter.keep_order = claim.keep_order or ours != [name for name in left if name in claim.predictions]
 
     async def _wait(self) -> None:
         waiter, scheduler, changed = self._waiter, self._driver.scheduler, asyncio.Event()
@@ -154,6 +174,7 @@ class Admission(Struct, eq=False):
                     stale = False
                     await self._backends.refresh()
                     if not stale:
+                        self._read_routing()
                         scheduler.reroute(waiter, list(self._backends))
                 else:
                     await changed.wait()
@@ -171,7 +192,9 @@ class Admission(Struct, eq=False):
         claim, ranked = self._waiter.claim, self._backends
         if backend.overflow_after is not None and any(other.overflow_after is None for other in ranked):
             return f"overflow after {backend.overflow_after:g} s"
-        best = ranked[0]
+        best, run = ranked[0], self._waiter.run
+        if run is not None and not self._waiter.keep_order and claim.group is None:
+            return claim.reasons.get(backend.name) or reason_for(run.tokens - run.uncached, run.tokens)
         if backend is best or claim.savings.get(backend.name, 0) >= claim.savings.get(best.name, 0):
             if backend.name in claim.reasons:
                 return claim.reasons[backend.name]

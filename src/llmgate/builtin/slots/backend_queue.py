@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from llmgate import Backend
 from llmgate.builtin.slots.capacity import Capacity, ModelCapacity, SlotCapacity
+from llmgate.builtin.slots.tokens.capacity import TokenCapacity
 from llmgate.builtin.slots.waiter import Policy, Waiter, WaiterHeap
 
 _ORDER = attrgetter("order")
@@ -23,6 +24,7 @@ class BackendQueue:
         self.backend = backend
         self.slots, self.models = SlotCapacity(backend), ModelCapacity(backend)
         self.capacities: tuple[Capacity, ...] = (self.slots,)
+        self.tokens = TokenCapacity()
         self.lists: dict[Hashable, WaitList] = {}
 
     def fits(self, waiter: Waiter) -> bool:

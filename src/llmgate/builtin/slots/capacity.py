@@ -40,6 +40,10 @@ class SlotCapacity:
             return (backend.slots_for(model) or UNLIMITED) - self.used_by_model[self.counted_as(model)]
         return (backend.slots or UNLIMITED) - self.used
 
+    def has_room(self) -> bool:
+        """For a server that does not load models on demand."""
+        return self.free("") > 0
+
     def fits(self, waiter: Waiter) -> bool:
         claim, needed = waiter.claim, 1
         if claim.slots > 1 and not claim.divisible:

@@ -17,14 +17,18 @@ def eligible_backends(waiter: Waiter, policy: Policy) -> Iterator[tuple[Backend,
     if group is not None:
         allowed = group.eligible(backends, retry=bool(waiter.claim.avoid))
         own, overflow = [b for b in own if b in allowed], [b for b in overflow if b in allowed]
-    savings, best = waiter.claim.savings, 0.0
+    savings, best, best_by_slots = waiter.claim.savings, 0.0, 0.0
     longest = policy.longest_patience
     for backend in overflow:
         longest = min(longest, backend.overflow_after or 0)
     for backend in own:
         saving = savings.get(backend.name, 0.0)
         best = max(best, saving)
-        yield backend, min(policy.patience * (best - saving), longest)
+        if waiter.by_tokens(backend):  # Among these, a saving is weighed against the predicted wait instead.
+            yield backend, min(policy.patience * max(best_by_slots - saving, 0), longest)
+        else:
+            best_by_slots = max(best_by_slots, saving)
+            yield backend, min(policy.patience * (best - saving), longest)
     if waiter.priority != BACKGROUND or not own:
         for backend in overflow:
             yield backend, backend.overflow_after or 0

@@ -3,11 +3,15 @@
 import math
 from collections.abc import Callable, Container, Sequence
 
-from llmgate import Backend, GatewayError, Group, NoBackendError, Retry, State, without_overflow
+from llmgate import Backend, GatewayError, Group, NoBackendError, Retry, State, Usage, without_overflow
 from llmgate.builtin.slots.backend_queue import BackendQueue
 from llmgate.builtin.slots.eligibility import eligible_backends
 from llmgate.builtin.slots.fairness import FairOrder, QueueLimits
-from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter, WaiterHeap
+from llmgate.builtin.slots.tokens.cost import Outlook
+from llmgate.builtin.slots.tokens.peers import Peers
+from llmgate.builtin.slots.tokens.placement import OUTPUT_WEIGHT, Choice, Placement, charge_for, cheapest
+from llmgate.builtin.slots.tokens.runs import Runs
+from llmgate.builtin.slots.waiter import BACKGROUND, SLOT, Policy, Waiter, WaiterHeap
 
 
 class _Queues(dict[Backend, BackendQueue]):
@@ -24,6 +28,9 @@ class Scheduler:
         self.queues = _Queues()
         self.limits = QueueLimits()
         self.waiting = 0
+        self.runs = Runs()
+        self.peers = Peers(self.runs, clock, self.reconsider)
+        self.placement = Placement()
         self._clock = clock
         self._set_timer = set_timer
         self._order = FairOrder()
@@ -39,30 +46,45 @@ class Scheduler:
         waiter.arrived = waiter.promoted = now = self._clock()
         if waiter.priority > self._top_priority:
             self._top_priority = waiter.priority
+        if waiter.work is not None:
+            self.runs.arrive(waiter.work, now)
         try:
-            queue = self._free_for(waiter)
+            if not self._bind_at_once(waiter, now):
+                self._enqueue(waiter, now)
         except NoBackendError as error:
             waiter.error = error
             return
-        if queue is not None:
-            self._bind(waiter, queue, now)
-        else:
-            self._enqueue(waiter, now)
-        if self._to_assign:
+        if self.waiting:
             self._assign(now)
         while waiter.waiting and (excess := self.limits.excess(waiter, self.policy)):
-            self._fail(*excess)
+            self._send_on_or_fail(*excess, now)
             self._assign(now)
 
-    def release(self, waiter: Waiter, *, failed: bool = False) -> None:
-        """Ends a waiter, whether it is waiting, bound or done. A failed try does not count against its group."""
+    def release(self, waiter: Waiter, *, failed: bool = False, usage: Usage | None = None) -> None:
+        """Ends a waiter, whether it is waiting, bound or done. A failed try does not count against its group.
+
+        `usage` is that of a call that finished.
+        """
         now = self._clock()
         if waiter.waiting:
             self._dequeue(waiter)
         elif waiter.queue is not None:
-            self._unbind(waiter, now, undo=failed)
-        if self._to_assign:
+            self._unbind(waiter, now, undo=failed, usage=usage)
+        if waiter.work is not None:
+            self.runs.leave(waiter.work)
+        if self.waiting:
             self._assign(now)
+
+    def first_token(self, waiter: Waiter) -> None:
+        if (run := waiter.run) is not None:
+            run.rank.first_token(run, self._clock())
+            self.peers.first_token(run)
+            self.reconsider()
+
+    def reconsider(self) -> None:
+        """What we believe of a server has changed."""
+        if self.waiting:
+            self._assign(self._clock())
 
     def shrink(self, waiter: Waiter, slots: int) -> None:
         """The store granted fewer slots than were proposed."""
@@ -105,7 +127,8 @@ class Scheduler:
             if now >= self._deadline(waiter):
                 message = f"No slot came free within {policy.wait_seconds:g} s (limits.wait_seconds)."
                 retry = Retry.OTHER_MODEL | Retry.WAIT
-                self._fail(waiter, NoBackendError(message, code="queue_timeout", retry=retry, retry_after=5))
+                error = NoBackendError(message, code="queue_timeout", retry=retry, retry_after=5)
+                self._send_on_or_fail(waiter, error, now)
                 continue
             if now >= waiter.promoted + policy.ageing:
                 self._promote(waiter, now)
@@ -117,6 +140,21 @@ class Scheduler:
     def forget_all_but(self, backends: Container[Backend]) -> None:
         for backend in [b for b, queue in self.queues.items() if b not in backends and not queue.slots.used]:
             del self.queues[backend]
+
+    def _bind_at_once(self, waiter: Waiter, now: float) -> bool:
+        if (queue := self._free_for(waiter)) is None:
+            return False
+        if not waiter.by_tokens(queue.backend):
+            self._bind(waiter, queue, now)
+            return True
+        eligible = [b for b, delay in eligible_backends(waiter, self.policy) if not delay and b.token_scheduled]
+        queues = [self.queues[backend] for backend in eligible]
+        if not self.placement.listed.keys().isdisjoint(queues):
+            return False
+        choice = cheapest(waiter, queues, Outlook(now, self.policy.longest_hold))
+        if not choice.obstacle:
+            self._start(waiter, choice, now)
+        return not choice.obstacle
 
     def _free_for(self, waiter: Waiter) -> BackendQueue | None:
         """Its best backend with room, if nobody is waiting there. With waiters, the queue's own rule decides."""
@@ -135,15 +173,49 @@ class Scheduler:
         own = without_overflow(waiter.backends)
         if all(backend.state is State.COLD and not self.queues[backend].slots.used for backend in own):
             return 1  # Until a call has started a server, nobody knows how many slots it has.
-        return sum(max(self.queues[backend].slots.free(waiter.model), 0) for backend in own) - waiter.claim.leave_free
+        spare = -waiter.claim.leave_free
+        for backend in own:
+            queue = self.queues[backend]
+            free = max(queue.slots.free(waiter.model), 0)
+            spare += queue.tokens.calls_that_fit(waiter.work, free) if waiter.work and backend.token_scheduled else free
+        return spare
 
     def _assign(self, now: float) -> None:
-        while self._to_assign:
+        """Servers with slots choose last, since one of them may be an overflow backend."""
+        while True:
+            while found := self.placement.choose(now, self.policy, self._may_start):
+                self._start(*found, now)
+            if not self._to_assign:
+                break
             queue = next(iter(self._to_assign))
             del self._to_assign[queue]
             while queue.lists and (waiter := queue.choose(now, self.policy, self._may_start)):
                 self._dequeue(waiter)
                 self._bind(waiter, queue, now)
+        if self.placement.next_pass < math.inf:
+            self._set_timer(self.placement.next_pass)
+
+    def _start(self, waiter: Waiter, choice: Choice, now: float, *, paced: bool = True) -> None:
+        """Binds a waiter to a rank."""
+        assert waiter.work is not None
+        if waiter.waiting:
+            waiter.charged = charge_for(waiter, choice.option)
+            self.placement.order.charge(waiter, waiter.charged)
+            self._dequeue(waiter)
+        waiter.run = run = choice.option.rank.start(waiter.work, now, paced=paced)
+        self.runs.leave(waiter.work)
+        self.peers.sent(run, choice.queue.backend.name)
+        self._bind(waiter, choice.queue, now)
+
+    def _send_on_or_fail(self, waiter: Waiter, error: GatewayError, now: float) -> None:
+        """A server would have queued a call that only our own estimate holds back."""
+        eligible = self.placement.queues(waiter) or [
+            self.queues[b] for b in without_overflow(waiter.backends) if waiter.by_tokens(b) and not waiter.claim.group
+        ]
+        if queues := [queue for queue in eligible if queue.slots.fits(waiter)]:
+            self._start(waiter, cheapest(waiter, queues, Outlook(now, self.policy.longest_hold)), now, paced=False)
+        else:
+            self._fail(waiter, error)
 
     def _bind(self, waiter: Waiter, queue: BackendQueue, now: float) -> None:
         claim = waiter.claim
@@ -155,9 +227,20 @@ class Scheduler:
         if waiter.notify is not None:
             waiter.notify()
 
-    def _unbind(self, waiter: Waiter, now: float, *, undo: bool) -> None:
+    def _unbind(self, waiter: Waiter, now: float, *, undo: bool, usage: Usage | None = None) -> None:
         queue = waiter.queue
         assert queue is not None
+        if (run := waiter.run) is not None:
+            waiter.run = None
+            self.runs.end(run, now, usage)
+            self.peers.ended(run, usage)
+            if usage is not None and run.work.output:
+                self.runs.learn_output(waiter.caller, waiter.model, usage.completion_tokens / run.work.answers, now)
+            if waiter.charged:
+                caused = (
+                    run.uncached + OUTPUT_WEIGHT * usage.completion_tokens if usage else waiter.charged * (not undo)
+                )
+                self.placement.order.charge(waiter, caused - waiter.charged)
         queue.release(waiter, now)
         if queue.slots.refused and not undo:
             queue.slots.refused.clear()
@@ -198,6 +281,7 @@ class Scheduler:
 
     def _withdraw(self, waiter: Waiter) -> None:
         waiter.version += 1
+        self.placement.remove(waiter)
         if waiter.passed_over is not None:  # Backends may have been draining for it.
             self._to_assign.update(dict.fromkeys(self.queues[backend] for backend in waiter.backends))
 
@@ -219,9 +303,14 @@ class Scheduler:
         promotion = math.inf if waiter.priority == BACKGROUND else waiter.promoted + self.policy.ageing
         due, savings = min(self._deadline(waiter), promotion), waiter.claim.savings
         waiter.least_saving = least = min(savings.get(b.name, 0) for b, _ in eligible) if len(eligible) > 1 else 0
+        by_tokens = []
         for backend, delay in eligible:
+            if backend.overflow_after is not None:
+                waiter.overflows_at = min(waiter.overflows_at, waiter.arrived + delay)
             if waiter.arrived + delay > now:
                 due = min(due, waiter.arrived + delay)
+            elif waiter.by_tokens(backend):
+                by_tokens.append(self.queues[backend])
             else:
                 queue = self.queues[backend]
                 queue.add(waiter, warm=not delay and savings.get(backend.name, 0) > least)
@@ -229,6 +318,10 @@ class Scheduler:
                     self._reserving[queue] = None
                 if queue.slots.free(waiter.model) > 0:
                     self._to_assign[queue] = None
+        if by_tokens:
+            self.placement.add(waiter, by_tokens, now, self.policy)
+        else:
+            waiter.waited_for = waiter.waited_for or SLOT
         if due < math.inf:
             self._timers.push(due, waiter)
             self._set_timer(due)

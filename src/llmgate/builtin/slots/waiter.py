@@ -13,8 +13,11 @@ from llmgate import Backend, Claim, GatewayError
 
 if TYPE_CHECKING:
     from llmgate.builtin.slots.backend_queue import BackendQueue
+    from llmgate.builtin.slots.tokens.work import Run, Work
 
 BACKGROUND = -math.inf
+SLOT, PREFILL, MEMORY, WARM = "slot", "prefill", "memory", "warm conversations"
+"""What a call may wait for."""
 
 
 class Policy(Struct, frozen=True):
@@ -24,6 +27,7 @@ class Policy(Struct, frozen=True):
     longest_patience: float = 10
     ageing: float = 30
     swap_wait: float = 15
+    longest_hold: float = 120
     queue_calls: int = 4096
     queue_bytes: int = 1 << 30
     wait_seconds: float = 300
@@ -41,16 +45,24 @@ class Waiter(Struct, eq=False):
     """It rises with age."""
     size: int = 0
     notify: Callable[[], None] | None = None
+    work: Work | None = None
+    """Set if any of its backends is scheduled by tokens."""
+    keep_order: bool = False
 
     queue: BackendQueue | None = None
     """That of the backend that it is bound to."""
     slots: int = 0
     counted_as: str | None = None
     """The model that its slots are counted against, on a server that counts for each."""
+    run: Run | None = None
+    charged: float = 0.0
+    """The tokens that were counted against its caller's share."""
     error: GatewayError | None = None
 
     waiting: bool = False
     arrived: float = 0.0
+    waited_for: str = ""
+    overflows_at: float = math.inf
     bound_at: float = 0.0
     promoted: float = 0.0
     passed_over: float | None = None
@@ -61,6 +73,9 @@ class Waiter(Struct, eq=False):
     number: int = 0
     version: int = 0
     """Rises to cancel all of its entries in every heap at once."""
+
+    def by_tokens(self, backend: Backend) -> bool:
+        return backend.token_scheduled and self.work is not None
 
     @property
     def order(self) -> tuple[float, float, int]:

@@ -61,7 +61,9 @@ def _call(record: Record) -> dict[str, Any]:
     shown = ("id", "started", "caller", "requested_model", "backend", "status", "outcome", "error", "first_event")
     tries = [f"{attempt.backend}: {attempt.error or attempt.reason}" for attempt in record.attempts]
     why = record.attempts[0].reason if len(tries) == 1 else "; ".join(tries)
-    return {name: getattr(record, name) for name in (*shown, "waited", "duration", "usage")} | {"why": why}
+    return {name: getattr(record, name) for name in (*shown, "waited", "waited_for", "duration", "usage")} | {
+        "why": why
+    }
 
 
 async def _serve_page(request: Request) -> Response:

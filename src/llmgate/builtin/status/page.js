@@ -41,13 +41,14 @@ function bar(used, slots) {
 function backend(b) {
   const limited = b.slots && !b.on_demand;
   const use = limited ? `${b.in_flight} of ${b.slots} slots` : `${b.in_flight} in flight`;
+  const memory = b.kv_tokens && `${b.tokens_in_use.toLocaleString()} of ${b.kv_tokens.toLocaleString()} tokens in use`;
   const models = b.models.slice(0, 5).map((name) => (b.loaded.includes(name) ? `${name} (loaded)` : name));
   if (b.models.length > 5) models.push(`${b.models.length - 5} more`);
   return make(
     "div", "backend",
     make("div", "title", make("b", "", b.name), make("span", b.state.replace(" ", "-"), b.state)),
-    bar(b.in_flight, limited ? b.slots : Math.max(b.in_flight, 1)),
-    [use, models.join(", ")].filter(Boolean).join(" \u00b7 "),
+    b.kv_tokens ? bar(b.tokens_in_use, b.kv_tokens) : bar(b.in_flight, limited ? b.slots : Math.max(b.in_flight, 1)),
+    [use, memory, models.join(", ")].filter(Boolean).join(" \u00b7 "),
     faint([b.kind, b.url].filter(Boolean).join(" \u00b7 ")),
     make("div", "down", b.note),
   );
@@ -107,7 +108,8 @@ function calls(list) {
     ["Time", "Caller", "Model", "Status", "Backend", "Queued", "First token", "Tokens (cached)", "Why there"],
     list.map((call) => [
       new Date(call.started * 1000).toLocaleTimeString(), call.caller ?? "", call.requested_model,
-      make("span", call.outcome, call.status), call.backend ?? "", time(call.waited), time(call.first_event),
+      make("span", call.outcome, call.status), call.backend ?? "",
+      time(call.waited) + (call.waited_for && ` (${call.waited_for})`), time(call.first_event),
       `${call.usage.estimated ? "~" : ""}${call.usage.prompt_tokens} (${call.usage.cached_tokens}) + ${call.usage.completion_tokens}`,
       make("span", "", call.why, make("div", "failed", call.error ?? "")),
     ]),

@@ -38,6 +38,8 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
     """The first that is set counts."""
     nested_in: str | None = None
     """The object that holds the caps and the choices, if it is not the body. SGLang takes one for each prompt."""
+    pools: bool = False
+    """Whether a language model reads it and writes no tokens, as for an embedding."""
     answers_json: bool = True
     """Whether a plain answer that is not JSON is the server's failure."""
     beats: bool = True

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from llmgate import Backend, Call, CallNext, Replying, checked, hookimpl
+from llmgate import Backend, Call, CallNext, Record, Replying, checked, hookimpl
+from llmgate.builtin.balance.speeds import Speeds
 
 # A backend with no slot limit is ranked as if it had this many.
 NOMINAL_SLOTS = 64
@@ -24,6 +25,7 @@ class Balance:
         # Each backend's next turn. Only an attempt moves it, so `route` is repeatable.
         self._turns: dict[Backend, float] = {}
         self._now = 0.0
+        self._speeds = Speeds()
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
@@ -35,8 +37,14 @@ class Balance:
             for b in backends:  # A loop, since a key function and `slots_for` would be two calls for each.
                 slots = b.slots_for(model) if b.on_demand else b.slots
                 loads[b] = b.in_flight / ((slots or NOMINAL_SLOTS) * b.weight), turn(b, 0)
+            for name, slowdown in (self._speeds.slowdowns(model) or {}).items():
+                for b in (b for b in backends if b.name == name):
+                    # A call there takes as long as this many calls in a row on the fastest.
+                    calls = (b.in_flight + 1) * slowdown - 1
+                    loads[b] = calls / ((b.slots_for(model) or NOMINAL_SLOTS) * b.weight), turn(b, 0)
             ranked = sorted(loads, key=loads.__getitem__)
         else:
+            call.claim.keep_order = self._strategy != "capacity"
             ranked = sorted(backends, key=lambda backend: turn(backend, 0))
         unloaded = [b for b in ranked if b.on_demand and b.must_load(model)]
         if not unloaded or len(unloaded) == len(ranked):
@@ -51,6 +59,7 @@ class Balance:
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
         if backend not in self._turns:
             self._turns = {kept: turn for kept, turn in self._turns.items() if kept in call.gateway.pool}
+            self._speeds.keep_only(list(call.gateway.pool))
         if self._strategy == "weights":
             # A backend that was away starts from the present, and is not owed the turns that it missed.
             self._now = max(self._turns.get(backend, 0), self._now)
@@ -58,3 +67,9 @@ class Balance:
         else:
             self._turns[backend] = self._now = self._now + 1
         return call_next(call)
+
+    @hookimpl
+    def observe(self, record: Record) -> None:
+        if len(self._turns) > 1 and self._strategy == "capacity":
+            for attempt in record.attempts:
+                self._speeds.learn(attempt)

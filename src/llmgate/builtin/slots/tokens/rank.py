@@ -1,0 +1,284 @@
+"""What we believe of one data-parallel rank: the prompts that it has yet to read, its memory and its speed."""
+
+import math
+
+from llmgate import Load, Usage
+from llmgate.builtin.slots.tokens.conversations import Turn
+from llmgate.builtin.slots.tokens.demand import Demand
+from llmgate.builtin.slots.tokens.estimate import Ratio
+from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
+from llmgate.builtin.slots.tokens.work import Run, Work
+from llmgate.protocol import BYTES_PER_TOKEN
+
+# Guesses err towards a fast server, since that error shows at once and the other would leave it idle.
+PREFILL_GUESS = 1 / 20_000
+DECODE_GUESS = 1 / 100
+KV_TOKENS_GUESS = 1_000_000
+
+STEP_TOKENS = 2048
+SHORTEST_STEP, LONGEST_STEP = 0.2, 1.0
+FEWEST_TOKENS = 64
+"""What any call counts as, for the work that it takes besides its prompt."""
+FULL_MEMORY_SLOWDOWN = 2
+"""A decode step reads the weights and all KV memory in use, and that memory is about twice the weights."""
+
+_SMALLEST_SAMPLE = 256
+_OVERDUE_SECONDS = 1.0
+_REPORTS_TO_SHOW_A_CALL, _SECONDS_TO_SHOW_A_CALL = 3, 10.0
+
+
+class Rank:
+    def __init__(self, number: int | None = None) -> None:
+        self.number = number
+        """None if it is its server's only one."""
+        self.prefill = Ratio(PREFILL_GUESS)
+        self.decode = Ratio(DECODE_GUESS)
+        """With the last, seconds for a token. This one is for a rank with nothing else to do."""
+        self.tokens_per_byte = Ratio(1 / BYTES_PER_TOKEN)
+        self.duration = Ratio(10.0)
+        self.call_tokens = Ratio(STEP_TOKENS)
+        self.cache = PrefixCache()
+        self.load: Load | None = None
+        self.kv_tokens: int | None = None
+        self.latency = 0.0
+        self.demand = Demand()
+        self.runs: dict[Run, None] = {}
+        self.unread: dict[Run, None] = {}
+        """Those with no first token yet, in the order that the server reads them."""
+        self.context = 0.0
+        """The prompt tokens of all runs."""
+        self.paced_context = 0.0
+        self.unknown_running = self.unknown_waiting = 0
+        """Calls that did not pass through any worker."""
+        self._reading_since = 0.0
+        self._unread_tokens = self._paced_tokens = self._output = 0.0
+        self._memory_error = self._unexplained = 0.0
+        self._prefill_seconds = self._context_seconds = self._context_at = 0.0
+
+    @property
+    def calls(self) -> int:
+        return len(self.runs) + self.unknown_running + self.unknown_waiting
+
+    @property
+    def memory(self) -> float:
+        """The tokens of KV memory that running calls hold."""
+        return max(self.cache.in_use * self.tokens_per_byte.value + self._memory_error, 0)
+
+    @property
+    def room(self) -> float:
+        """The tokens of KV memory that are left, once answers have grown."""
+        return (self.kv_tokens or math.inf) - self.memory - self._output / 2
+
+    @property
+    def has_unpaced_calls(self) -> bool:
+        return self.unknown_running > 0 or self.context > self.paced_context + 1
+
+    @property
+    def has_paced_unread(self) -> bool:
+        return self._paced_tokens > 1
+
+    def slowdown(self, context: float) -> float:
+        return FULL_MEMORY_SLOWDOWN * context / (self.kv_tokens or KV_TOKENS_GUESS)
+
+    def backlog(self, now: float) -> float:
+        """The prompt tokens that it has yet to read."""
+        return self._unread_tokens - self._progress(now) + self.unknown_waiting * self.call_tokens.value
+
+    def opens_in(self, now: float, *, background: bool = False) -> float:
+        """The seconds until about one step of prefill is left. It is infinite if only a first token can tell."""
+        if self.unread and not self._watched(first := next(iter(self.unread))) and self._overdue(first, now, 0):
+            self._read_up_to(first, self._reading_since + first.uncached * self.prefill.value)
+            return self.opens_in(now, background=background)
+        seconds, unknown = self.prefill.value, self.unknown_waiting * self.call_tokens.value
+        allowed = (min(max(STEP_TOKENS * seconds, SHORTEST_STEP), LONGEST_STEP) + 2 * self.latency) / seconds
+        if background:
+            ours = self._unread_tokens + unknown
+        else:
+            # To wait for calls that do not wait for us would starve ours. Half, so that two gateways do not escalate.
+            ours, allowed = self._paced_tokens, allowed + unknown / 2
+        if ours <= allowed:
+            return 0.0
+        if not self.unread or not (background or first.paced) or ours - first.uncached > allowed:
+            return math.inf
+        return max((ours - self._progress(now) - allowed) * seconds, 0.0)
+
+    def needs_report(self, now: float) -> bool:
+        """Whether only the server's own count can show that it has gone on to the next prompt."""
+        first = next(iter(self.unread), None)
+        return first is not None and (not first.work.streams or self._overdue(first, now))
+
+    def start(self, work: Work, now: float, *, paced: bool, timed: bool = True) -> Run:
+        prompt, cache, scale = work.prompt, self.cache, self.tokens_per_byte.value
+        depth = cache.match(prompt)
+        uncached = (prompt.size - (prompt.sizes[depth - 1] if depth else 0)) * scale
+        self._unexplained -= uncached
+        if self.unread and not (first := next(iter(self.unread))).work.streams and self._has_read(first, now):
+            self._read_up_to(first, now)
+        idle_since, tokens = cache.idle_since(prompt, depth), prompt.size * scale
+        uncached = max(uncached, FEWEST_TOKENS)
+        node = cache.acquire(prompt)
+        run = Run(work, self, now, paced, timed, tokens, uncached, node, idle_since, bool(self.unread))
+        self._count(run, 1, now)
+        self._evict()
+        self.runs[run] = None
+        if timed:
+            self.demand.add_prefill(uncached * self.prefill.value, now)
+        self.call_tokens.add(uncached, 1, now)
+        if timed and (self._watched(run) or self.prefill.measured):  # Or nothing would say when it was read.
+            if not self.unread:
+                self._reading_since = now
+            self.unread[run] = None
+            self._count_unread(run, 1)
+        return run
+
+    def first_token(self, run: Run, now: float) -> None:
+        if run in self.unread:
+            self._read_up_to(run, now, learn=1)
+        run.first_token, run.prefill_before = now, self._prefill_seconds
+        run.context_before = self._context_seconds + self.context * (now - self._context_at)
+
+    def end(self, run: Run, now: float, usage: Usage | None, turn: Turn | None) -> None:
+        """`usage` is None for a call that did not finish."""
+        scale, unread = self.tokens_per_byte.value, run in self.unread
+        if unread and usage is not None:
+            # All of its time is an upper bound on its prefill.
+            sooner = now - self._reading_since < self._tokens_up_to(run) * self.prefill.value
+            self._read_up_to(run, now, learn=1 if sooner or not run.work.output else 0)
+        elif unread:
+            if run is next(iter(self.unread)):
+                self._reading_since = now
+            del self.unread[run]
+            self._count_unread(run, -1)
+        del self.runs[run]
+        if turn is not None:
+            self.demand.add_turn(turn, now)
+        self._count(run, -1, now)
+        if usage is not None:
+            if run.timed:
+                self._learn(run, usage, now)
+            self.cache.fill(int(usage.completion_tokens / scale) + run.work.prompt.unkeyed, now)
+        self.cache.release(run.node, now, turn, int(run.uncached / scale) if unread and usage is None else 0)
+        self._evict()
+
+    def report(self, load: Load | None, asked: float, now: float) -> None:
+        """Corrects the model by what the server said, in answer to a question that was sent at `asked`."""
+        before, self.load = self.load, load
+        if load is None:
+            self.unknown_running = self.unknown_waiting = 0
+            self._memory_error = 0.0
+            return
+        self.kv_tokens = load.kv_tokens
+        if before is not None and before.computed is not None and load.computed is not None:
+            self._explain(load.computed - before.computed, now)
+        known = sum(run.work.answers for run in self.runs if run.sent < asked)
+        unknown = max(load.running + load.waiting - sum(run.work.answers for run in self.runs), 0)
+        self.unknown_waiting = min(unknown, load.waiting)
+        self.unknown_running = unknown - self.unknown_waiting
+        waiting = self._acknowledge(load, known - load.running, asked, now, changed=load != before)
+        if load.kv_tokens:
+            held = self.cache.in_use * self.tokens_per_byte.value - waiting
+            self._memory_error = load.kv_used * load.kv_tokens - max(held, 0)
+        self._evict()
+
+    def forget_cache(self) -> None:
+        self.cache.evict_to(0)
+        self._unexplained = 0.0
+
+    def _acknowledge(self, load: Load, unseen: int, asked: float, now: float, *, changed: bool) -> float:
+        """Takes as read the prompts before the last that the server has begun. Returns the memory of the later ones.
+
+        A server renews its counts after each step, so for a while a call that it has is in neither.
+        """
+        waiting, memory, begun = load.waiting, 0.0, None
+        for run in self.unread:
+            run.reports += changed and run.sent < asked
+        for run in reversed(self.unread):
+            recent = run.reports < _REPORTS_TO_SHOW_A_CALL and now - run.sent < _SECONDS_TO_SHOW_A_CALL
+            if begun is not None:
+                if not run.work.streams or self._overdue(run, now):
+                    self._read_up_to(run, now, learn=0.85)
+                    break
+            elif run.sent >= asked:
+                memory += run.tokens
+            elif waiting > 0 or (unseen > 0 and recent):
+                waiting, unseen, memory = waiting - run.work.answers, unseen - run.work.answers, memory + run.tokens
+            else:
+                begun = run
+                run.reports = max(run.reports, _REPORTS_TO_SHOW_A_CALL)
+        return memory
+
+    def _explain(self, computed: float, now: float) -> None:
+        """What it computed beyond our prediction has taken room in its cache, whoever caused it."""
+        if computed < 0:  # It has restarted.
+            return self.forget_cache()
+        self._unexplained = max(self._unexplained + computed, -2 * self._unread_tokens - 8 * STEP_TOKENS)
+        if self._unexplained > 0:
+            self.cache.fill(int(self._unexplained / self.tokens_per_byte.value), now)
+            self._unexplained = 0.0
+        return None
+
+    def _learn(self, run: Run, usage: Usage, now: float) -> None:
+        work = run.work
+        self.duration.add(now - run.sent, 1, now)
+        if not usage.estimated and work.answers == 1 and run.tokens >= _SMALLEST_SAMPLE:
+            self.tokens_per_byte.add(min(usage.prompt_tokens, work.prompt.size), work.prompt.size, now)
+            expected = 1 - run.uncached / run.tokens
+            if run.idle_since is not None and 0 < usage.cached_tokens < usage.prompt_tokens * (expected - 0.25):
+                self.cache.evict_idle_since(run.idle_since)
+        steps = usage.completion_tokens / work.answers - 1
+        if run.first_token is not None and steps >= 8 and (elapsed := now - run.first_token) > 0:
+            spent = max(elapsed - (self._prefill_seconds - run.prefill_before), elapsed / 8)
+            context = (self._context_seconds - run.context_before) / elapsed
+            self.decode.add(spent, steps * (1 + self.slowdown(context)), now)
+
+    def _read_up_to(self, last: Run, now: float, *, learn: float = 0) -> None:
+        """The server reads in order. `learn` is the share of the time since the last first token that this took."""
+        tokens, seconds = self._tokens_up_to(last), now - self._reading_since
+        if learn and (tokens >= _SMALLEST_SAMPLE or last.queued):
+            self.prefill.add(seconds * learn, tokens, now)
+        self._prefill_seconds += min(seconds, tokens * self.prefill.value)
+        self._reading_since = now
+        while last in self.unread:
+            del self.unread[run := next(iter(self.unread))]
+            self._count_unread(run, -1)
+
+    def _tokens_up_to(self, last: Run) -> float:
+        tokens = 0.0
+        for run in self.unread:
+            tokens += run.uncached
+            if run is last:
+                break
+        return tokens
+
+    def _progress(self, now: float) -> float:
+        """How far it is through the first unread prompt. No guess goes past that, since the guess may be wrong."""
+        first = next(iter(self.unread), None)
+        return 0.0 if first is None else min(first.uncached, (now - self._reading_since) / self.prefill.value)
+
+    def _watched(self, run: Run) -> bool:
+        return run.work.streams or self.load is not None
+
+    def _has_read(self, first: Run, now: float) -> bool:
+        begun = first.reports >= _REPORTS_TO_SHOW_A_CALL and self.load is not None and not self.load.waiting
+        return begun and len(self.unread) == 1 and self._overdue(first, now, 0)
+
+    def _overdue(self, run: Run, now: float, margin: float = _OVERDUE_SECONDS) -> bool:
+        return now - self._reading_since > run.uncached * self.prefill.value + margin
+
+    def _count(self, run: Run, sign: int, now: float) -> None:
+        self._context_seconds += self.context * (now - self._context_at)
+        self._context_at = now
+        self.context += sign * run.tokens
+        self.cache.count_in_use(sign * run.work.prompt.unkeyed)
+        self.paced_context += sign * run.tokens * run.paced
+        self._output += sign * run.work.output * run.work.answers
+
+    def _count_unread(self, run: Run, sign: int) -> None:
+        self._unread_tokens += sign * run.uncached
+        self._paced_tokens += sign * run.uncached * run.paced
+        if not self.unread:
+            self._unread_tokens = self._paced_tokens = 0.0
+
+    def _evict(self) -> None:
+        tokens = 0 if self.load and not self.load.caches else self.kv_tokens or KV_TOKENS_GUESS
+        self.cache.evict_to((tokens - self._output) / self.tokens_per_byte.value)
