@@ -26,5 +26,25 @@ def draw(panels: Mapping[str, Panel], path: Path, *, log: bool = False) -> None:
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def draw_ratios(groups: Panel, title: str, path: Path) -> None:
+    """One bar for each figure of each group, beside a line at 1."""
+    figure = Figure(figsize=(9.2, 3.4), layout="constrained")
+    axes = figure.subplots()
+    for offset, (name, colour) in enumerate(zip(next(iter(groups.values())), COLOURS.values(), strict=True)):
+        places = [index + (offset - 1.5) * 0.21 for index in range(len(groups))]
+        bars = axes.bar(places, [group[name] for group in groups.values()], 0.2, label=name, color=colour)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7)
+    axes.axhline(1, color="black", linewidth=0.6, zorder=0)
+    axes.set_xticks(range(len(groups)), list(groups))
+    axes.set_title(title, fontsize=10)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "llmgate"}):
         figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

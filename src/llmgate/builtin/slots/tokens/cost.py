@@ -22,6 +22,7 @@ COLD_SHARE = 0.25
 HOLD_PER_PREFILL = 40.0
 HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.7, 0.25
 """With the prefill speed, these give about the wait that every call would have if the caches thrashed."""
+THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.6, 1.5
 SPARE_BELOW = 0.35
 """A rank that spends less of its time on prompts than this can afford to read some twice."""
 
@@ -53,7 +54,8 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     depth = rank.cache.match(prompt)
     tokens, cached = prompt.size * scale, prompt.sizes[depth - 1] * scale if depth else 0.0
     uncached, output = tokens - cached, work.output * work.answers
-    wait, obstacle, full = rank.backlog(now) * seconds + ahead, "", 0.0
+    backlog = rank.backlog(now) * seconds
+    wait, obstacle, full = backlog + ahead, "", 0.0
     if rank.kv_tokens:
         full = min((rank.context + rank.demand.kept + tokens) / rank.kv_tokens, 1)
         short = tokens + output - rank.room
@@ -65,7 +67,7 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
         ):
             wait, obstacle = max(wait, hold), WARM
     # Answers advance only in the time that prompts leave.
-    stretch = 1 / max(1 - rank.demand.reading(now), 1 / MOST_STRETCH)
+    stretch = 1 / max(1 - rank.demand.reading(now, backlog), 1 / MOST_STRETCH)
     prefill, step = uncached * seconds, rank.decode.value
     decode = stretch * work.output * step * (1 + rank.slowdown(max(rank.context, rank.memory) / weight + tokens))
     delay = stretch * rank.calls / weight * (prefill + output * step * rank.slowdown(tokens))
@@ -78,17 +80,20 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
 
 
 def _may_wait_at_server(work: Work, rank: Rank, tokens: float) -> bool:
-    """Calls that do not wait for us could keep the memory full for ever, so one of ours joins the server's queue."""
+    """Calls that do not wait for us could keep the memory full for ever, so ours join the server's queue."""
     ours_fit = rank.paced_context < 1 or rank.paced_context + tokens <= (rank.kv_tokens or 0)
-    return ours_fit and rank.has_unpaced_calls and not rank.has_paced_unread and work.priority != BACKGROUND
+    others_first = rank.unknown_waiting > 0 or (rank.has_unpaced_calls and not rank.has_paced_unread)
+    return ours_fit and others_first and work.priority != BACKGROUND
 
 
 def _hold(work: Work, rank: Rank, uncached: float, longest: float, now: float) -> float:
     """The seconds for which a cold call must still wait, because it would evict a conversation that will return."""
     kv_tokens, scale = rank.kv_tokens or 0, rank.tokens_per_byte.value
-    tokens = min(HOLD_PER_PREFILL * uncached, HOLD_PER_EXCESS * rank.demand.excess + HOLD_PER_CACHE * kv_tokens)
+    thrashing = max(rank.demand.pool_reading - THRASHING_ABOVE, 0) / (1 - THRASHING_ABOVE)
+    per_cache = HOLD_PER_CACHE + thrashing * (HOLD_PER_THRASHING_CACHE - HOLD_PER_CACHE)
+    tokens = min(HOLD_PER_PREFILL * uncached, HOLD_PER_EXCESS * rank.demand.excess + per_cache * kv_tokens)
     left = min(tokens * rank.prefill.value, longest) - max(now - work.arrived, 0)
-    left = min(left, rank.demand.falls_to(SPARE_BELOW, now))
+    left = min(left, rank.demand.falls_to(SPARE_BELOW, now, rank.backlog(now) * rank.prefill.value))
     evicted = rank.cache.size + (uncached + work.output * work.answers - kv_tokens) / scale
     return left if left > 0 and rank.cache.evicts_kept(evicted, now, work.priority, work.previous) else 0.0
 

@@ -13,16 +13,18 @@ class Demand:
         """The tokens of the conversations that are between turns there, and likely to return."""
         self.excess = 0.0
         """Its share of the tokens by which all conversations outgrow all caches."""
+        self.pool_reading = 0.0
+        """The mean of `reading` over all ranks with its models."""
         self._turns: list[Turn] = []
         self._reading = self._reading_at = 0.0
 
-    def reading(self, now: float) -> float:
-        """The share of its recent time that went on prompts."""
-        return self._reading * math.exp((self._reading_at - now) / _SECONDS)
+    def reading(self, now: float, unread: float = 0) -> float:
+        """The share of its recent time that went on prompts, counting `unread` seconds that are about to."""
+        return self._reading * math.exp((self._reading_at - now) / _SECONDS) + unread / _SECONDS
 
-    def falls_to(self, share: float, now: float) -> float:
+    def falls_to(self, share: float, now: float, unread: float) -> float:
         """The seconds until `reading` is that low, if no more prompts come."""
-        return _SECONDS * math.log(max(self.reading(now) / share, 1))
+        return _SECONDS * math.log(max(self.reading(now, unread) / share, 1))
 
     def add_prefill(self, seconds: float, now: float) -> None:
         self._reading, self._reading_at = self.reading(now) + seconds / _SECONDS, now
@@ -35,5 +37,6 @@ class Demand:
         self._turns = [turn for turn in self._turns if turn.kept_until > now]
         self.kept = tokens_per_byte * sum(turn.size for turn in self._turns if turn.gap == math.inf)
 
-    def note_excess(self, tokens: float, seconds: float) -> None:
-        self.excess += (max(tokens, 0) - self.excess) * min(seconds / _SECONDS, 1)
+    def note_pool(self, excess: float, reading: float, seconds: float) -> None:
+        self.excess += (max(excess, 0) - self.excess) * min(seconds / _SECONDS, 1)
+        self.pool_reading += (min(reading, 1) - self.pool_reading) * min(seconds / _SECONDS, 1)

@@ -20,9 +20,20 @@ class Ratio:
         if self._top > 0:
             self.value, self.measured = self._top / self._bottom, True
 
-    def guess(self, value: float, now: float) -> None:
-        """Stands in while there is no recent sample. So a server that was once slow is tried again."""
+    def rescale(self, factor: float) -> None:
+        """Changes the unit of the bottom sum, to one that there are `factor` times as many of."""
+        if self.measured:
+            self._bottom, self.value = self._bottom * factor, self.value / factor
+
+    def expire(self, now: float) -> None:
+        """Forgets samples that are all old, so that a server which was once slow is tried again."""
         if now - self._at > _STALE_SECONDS:
             self._top, self._bottom, self.measured = 0.0, 0.0, False
-        if not self.measured:
-            self.value = value
+
+
+def share(ratios: list[Ratio]) -> None:
+    """Those that have not been measured take the lowest value of those that have."""
+    if 0 < len(known := [ratio.value for ratio in ratios if ratio.measured]) < len(ratios):
+        for ratio in ratios:
+            if not ratio.measured:
+                ratio.value = min(known)

@@ -31,15 +31,14 @@ class WorkOrder:
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, waiter: Waiter, due: float, tokens: float, credit: float) -> None:
-        """A caller's calls go in order of `due`. A caller that had none waiting is at most `credit` tokens ahead."""
+    def add(self, waiter: Waiter, due: float, tokens: float) -> None:
+        """A caller's calls go in order of `due`. A caller that had none waiting saves up no claim meanwhile."""
         key = waiter.priority, waiter.model, waiter.caller
         if (flow := self._flows.get(key)) is None:
-            backends = frozenset(waiter.backends)
+            backends, before = frozenset(waiter.backends), self._away.pop(key, None)
             rivals = (f for f in self._flows.values() if f.key[0] == key[0] and not backends.isdisjoint(f.backends))
-            front, before = min((rival.served for rival in rivals), default=None), self._away.pop(key, None)
-            served = before.served if before else 0.0 if front is None else front - credit
-            flow = self._flows[key] = _Flow(key, backends, served if front is None else max(served, front - credit))
+            front = min((rival.served for rival in rivals), default=0.0)
+            flow = self._flows[key] = _Flow(key, backends, max(before.served if before else 0.0, front))
         insort(flow.entries, (due, waiter.number, tokens, waiter))
         self._entries[waiter] = flow, due
 

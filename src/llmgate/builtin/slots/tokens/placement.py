@@ -9,15 +9,13 @@ from msgspec import Struct
 from llmgate.builtin.slots.backend_queue import BackendQueue
 from llmgate.builtin.slots.tokens.cost import Option, Outlook, option
 from llmgate.builtin.slots.tokens.order import WorkOrder
-from llmgate.builtin.slots.tokens.rank import Rank
+from llmgate.builtin.slots.tokens.rank import Rank, share_speeds
 from llmgate.builtin.slots.waiter import BACKGROUND, MEMORY, PREFILL, SLOT, WARM, Policy, Waiter
 
 OUTPUT_WEIGHT = 2
 """How many prompt tokens a token of output counts as, when callers share."""
 AGEING = 15.0
 """A call lets a caller's later and shorter ones go first for this many times its own prefill, up to `ageing`."""
-CREDIT_SECONDS = 2.0
-"""How much of the pool's prefill a caller that had nothing waiting may take ahead of the others."""
 
 _MOST_CONSIDERED = 256
 _RECONSIDER_SECONDS = 0.5
@@ -38,6 +36,8 @@ class Placement:
         """How many waiters would take each backend."""
         self.next_pass = math.inf
         self._queues: dict[Waiter, Sequence[BackendQueue]] = {}
+        self._options: dict[Waiter, tuple[Option, float]] = {}
+        """What gave each its place in the order, with the prefill speed then."""
         self._held: set[Waiter] = set()
         """Those that wait for warm conversations. There may be many, so they are looked at only now and then."""
         self._held_until = 0.0
@@ -52,13 +52,23 @@ class Placement:
         assert waiter.work is not None
         choice = cheapest(waiter, queues, Outlook(now, policy.longest_hold))
         waiter.waited_for = waiter.waited_for or choice.obstacle
-        credit = CREDIT_SECONDS * sum(1 / rank.prefill.value for queue in queues for rank in queue.tokens.ranks)
-        due = waiter.arrived + min(AGEING * choice.option.prediction.prefill, policy.ageing)
-        self.order.add(waiter, due, charge_for(waiter, choice.option), credit)
+        self._enter(waiter, choice.option, policy)
         self._queues[waiter] = queues
         for queue in queues:
             self.listed[queue] += 1
             queue.tokens.on_waiter()
+
+    def reorder(self, policy: Policy) -> None:
+        """Gives new places to the waiters whose server has turned out much slower or faster than was thought."""
+        for waiter, (there, seconds) in list(self._options.items()):
+            if not 0.7 < there.rank.prefill.value / seconds < 1.4:
+                self.order.remove(waiter)
+                self._enter(waiter, there, policy)
+
+    def _enter(self, waiter: Waiter, there: Option, policy: Policy) -> None:
+        self._options[waiter] = there, (seconds := there.rank.prefill.value)
+        due = waiter.arrived + min(AGEING * there.uncached * seconds, policy.ageing)
+        self.order.add(waiter, due, charge_for(waiter, there))
 
     def returning(self) -> dict[BackendQueue, float]:
         """The bytes of waiting calls that go on with a conversation, shared out over the backends of each."""
@@ -72,6 +82,7 @@ class Placement:
     def remove(self, waiter: Waiter) -> None:
         if queues := self._queues.pop(waiter, None):
             self.order.remove(waiter)
+            del self._options[waiter]
             self._held.discard(waiter)
             for queue in queues:
                 self.listed[queue] -= 1
@@ -149,6 +160,7 @@ def cheapest(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) -
 
 def choices(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) -> list[Choice]:
     assert waiter.work is not None
+    share_speeds([rank for queue in queues for rank in queue.tokens.ranks])
     found, savings, background = [], waiter.claim.savings, waiter.priority == BACKGROUND
     for queue in queues:
         backend, slot_wait = queue.backend, _slot_wait(waiter, queue)

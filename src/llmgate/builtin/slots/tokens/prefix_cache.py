@@ -137,16 +137,15 @@ class PrefixCache:
 
     def _trim(self, node: Node, size: int) -> None:
         end = max(node.end - size, node.start)
-        count = bisect_right(node.ends, end) if end > node.start else 0
+        count = bisect_right(node.ends, end)
+        if node.keys:
+            end = node.ends[count - 1] if count else node.start
         for key in node.keys[count:]:
             del self._nodes[key]
         del node.keys[count:], node.ends[count:]
-        if node.keys:
-            end = node.ends[-1]
         self.size -= node.end - end
         node.end = end
-        if not node.keys and node.parent is not None:
-            node.parent.children -= 1
-            node.parent = None
         if end == node.start:
             del self._idle[node]
+            if node.parent is not None:
+                node.parent.children -= 1

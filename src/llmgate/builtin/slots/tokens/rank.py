@@ -5,7 +5,7 @@ import math
 from llmgate import Load, Usage
 from llmgate.builtin.slots.tokens.conversations import Turn
 from llmgate.builtin.slots.tokens.demand import Demand
-from llmgate.builtin.slots.tokens.estimate import Ratio
+from llmgate.builtin.slots.tokens.estimate import Ratio, share
 from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
 from llmgate.builtin.slots.tokens.work import Run, Work
 from llmgate.protocol import BYTES_PER_TOKEN
@@ -22,7 +22,7 @@ FEWEST_TOKENS = 64
 FULL_MEMORY_SLOWDOWN = 2
 """A decode step reads the weights and all KV memory in use, and that memory is about twice the weights."""
 
-_SMALLEST_SAMPLE = 256
+_SMALLEST_SAMPLE, _FEWEST_STEPS = 256, 8
 _OVERDUE_SECONDS = 1.0
 _REPORTS_TO_SHOW_A_CALL, _SECONDS_TO_SHOW_A_CALL = 3, 10.0
 
@@ -117,12 +117,11 @@ class Rank:
         idle_since, tokens = cache.idle_since(prompt, depth), prompt.size * scale
         uncached = max(uncached, FEWEST_TOKENS)
         node = cache.acquire(prompt)
-        run = Run(work, self, now, paced, timed, tokens, uncached, node, idle_since, bool(self.unread))
+        run = Run(work, self, now, paced, timed, scale, tokens, uncached, node, idle_since, bool(self.unread))
         self._count(run, 1, now)
         self._evict()
         self.runs[run] = None
-        if timed:
-            self.demand.add_prefill(uncached * self.prefill.value, now)
+        self._mark(run, now)
         self.call_tokens.add(uncached, 1, now)
         if timed and (self._watched(run) or self.prefill.measured):  # Or nothing would say when it was read.
             if not self.unread:
@@ -134,8 +133,7 @@ class Rank:
     def first_token(self, run: Run, now: float) -> None:
         if run in self.unread:
             self._read_up_to(run, now, learn=1)
-        run.first_token, run.prefill_before = now, self._prefill_seconds
-        run.context_before = self._context_seconds + self.context * (now - self._context_at)
+        self._mark(run, now)
 
     def end(self, run: Run, now: float, usage: Usage | None, turn: Turn | None) -> None:
         """`usage` is None for a call that did not finish."""
@@ -143,7 +141,7 @@ class Rank:
         if unread and usage is not None:
             # All of its time is an upper bound on its prefill.
             sooner = now - self._reading_since < self._tokens_up_to(run) * self.prefill.value
-            self._read_up_to(run, now, learn=1 if sooner or not run.work.output else 0)
+            self._read_up_to(run, now, learn=1 if sooner or usage.completion_tokens <= _FEWEST_STEPS else 0)
         elif unread:
             if run is next(iter(self.unread)):
                 self._reading_since = now
@@ -184,6 +182,10 @@ class Rank:
         self.cache.evict_to(0)
         self._unexplained = 0.0
 
+    def _mark(self, run: Run, now: float) -> None:
+        run.marked, run.prefill_before = now, self._prefill_seconds
+        run.context_before = self._context_seconds + self.context * (now - self._context_at)
+
     def _acknowledge(self, load: Load, unseen: int, asked: float, now: float, *, changed: bool) -> float:
         """Takes as read the prompts before the last that the server has begun. Returns the memory of the later ones.
 
@@ -221,12 +223,14 @@ class Rank:
         work = run.work
         self.duration.add(now - run.sent, 1, now)
         if not usage.estimated and work.answers == 1 and run.tokens >= _SMALLEST_SAMPLE:
+            scale = self.tokens_per_byte.value
             self.tokens_per_byte.add(min(usage.prompt_tokens, work.prompt.size), work.prompt.size, now)
+            self.prefill.rescale(self.tokens_per_byte.value / scale)
             expected = 1 - run.uncached / run.tokens
             if run.idle_since is not None and 0 < usage.cached_tokens < usage.prompt_tokens * (expected - 0.25):
                 self.cache.evict_idle_since(run.idle_since)
         steps = usage.completion_tokens / work.answers - 1
-        if run.first_token is not None and steps >= 8 and (elapsed := now - run.first_token) > 0:
+        if steps >= _FEWEST_STEPS and (elapsed := now - run.marked) > 0:
             spent = max(elapsed - (self._prefill_seconds - run.prefill_before), elapsed / 8)
             context = (self._context_seconds - run.context_before) / elapsed
             self.decode.add(spent, steps * (1 + self.slowdown(context)), now)
@@ -236,7 +240,8 @@ class Rank:
         tokens, seconds = self._tokens_up_to(last), now - self._reading_since
         if learn and (tokens >= _SMALLEST_SAMPLE or last.queued):
             self.prefill.add(seconds * learn, tokens, now)
-        self._prefill_seconds += min(seconds, tokens * self.prefill.value)
+        self._prefill_seconds += (spent := min(seconds, tokens * self.prefill.value))
+        self.demand.add_prefill(spent, now)
         self._reading_since = now
         while last in self.unread:
             del self.unread[run := next(iter(self.unread))]
@@ -245,7 +250,7 @@ class Rank:
     def _tokens_up_to(self, last: Run) -> float:
         tokens = 0.0
         for run in self.unread:
-            tokens += run.uncached
+            tokens += run.uncached * self.tokens_per_byte.value / run.tokens_per_byte
             if run is last:
                 break
         return tokens
@@ -282,3 +287,9 @@ class Rank:
     def _evict(self) -> None:
         tokens = 0 if self.load and not self.load.caches else self.kv_tokens or KV_TOKENS_GUESS
         self.cache.evict_to((tokens - self._output) / self.tokens_per_byte.value)
+
+
+def share_speeds(ranks: list[Rank]) -> None:
+    """A rank that has not been measured is taken to be as fast as the best, so that it gets calls."""
+    share([rank.prefill for rank in ranks])
+    share([rank.decode for rank in ranks])

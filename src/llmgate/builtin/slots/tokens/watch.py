@@ -78,6 +78,7 @@ class _Watcher:
             if self.watches:
                 scheduler.peers.use(self._gateway.stores.broadcast)
                 scheduler.peers.confirm()
+                scheduler.placement.reorder(scheduler.policy)
                 queues = [scheduler.queues[backend] for backend in self.watches]
                 review(queues, scheduler.placement.returning(), INTERVAL, monotonic())
             await asyncio.sleep(INTERVAL)

@@ -36,6 +36,7 @@ class Run(Struct, eq=False):
     """Whether this worker chose when to send it. One that it had to send on, or another worker's, is not."""
     timed: bool
     """Whether we hear of its first token and its end as they happen."""
+    tokens_per_byte: float
     tokens: float
     uncached: float
     node: Node | None
@@ -45,6 +46,7 @@ class Run(Struct, eq=False):
     """Whether the rank had other prompts to read when it was sent."""
     reports: int = 0
     """How many times the server's report has changed since."""
-    first_token: float | None = None
+    marked: float = 0.0
+    """When its first token came, or else when it was sent. The next two are the rank's running totals then."""
     prefill_before: float = 0.0
     context_before: float = 0.0

@@ -1,0 +1,1 @@
+"""Replays public production traces through llmgate and through published routing policies."""
