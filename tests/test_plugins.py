@@ -104,6 +104,7 @@ def test_stages_outrank_the_list_and_default_routers_run_first():
     assert gateway.providers("route") == [
         "balance",
         "affinity",
+        "slots",
         "fanout",
         "followups",
         "guard",

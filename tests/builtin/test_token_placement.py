@@ -41,12 +41,12 @@ async def test_a_servers_speeds_and_its_bytes_for_a_token_are_learned(stream):
         server(prefill_rate=3000, step_seconds=0.02, attention_seconds=4e-7), plugins=[seen := Predictions()]
     ) as test:
         await asyncio.gather(*(test.ask(f"{n} " + "elephant " * 2000, stream=stream, max_tokens=50) for n in range(60)))
-        await test.ask("elephant " * 6000)
+        await test.ask("elephant " * 6000, stream=stream, max_tokens=300)
         (rank,) = await ranks_of(test)
     assert seen.last["a"].prompt_tokens == pytest.approx(6000, rel=0.02)
     assert seen.last["a"].prefill == pytest.approx(2, rel=0.2)
     assert rank["kv_tokens"] == 100_000
-    assert not stream or rank["decode_tokens_a_second"] == pytest.approx(50, rel=0.5)
+    assert rank["decode_tokens_a_second"] == pytest.approx(50, rel=0.3)
 
 
 @pytest.mark.parametrize("kind", ["vllm", "sglang"])

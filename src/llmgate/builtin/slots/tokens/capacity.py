@@ -20,8 +20,6 @@ class TokenCapacity:
             self.ranks = [Rank(number) for number in range(len(loads))] if len(loads) > 1 else [Rank()]
         for index, rank in enumerate(self.ranks):
             rank.report(loads[index] if loads else None, asked, now)
-            # The least of late, since a busy server is slow to answer for other reasons too.
-            rank.latency = min(now - asked, rank.latency + 0.01)
 
     def calls_that_fit(self, work: Work, most: int) -> int:
         """How many more calls its memory has room for, each as large as this one or as those running."""

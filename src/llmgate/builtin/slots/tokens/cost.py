@@ -11,8 +11,9 @@ from llmgate.builtin.slots.waiter import BACKGROUND, MEMORY, WARM
 PREFILL_WEIGHT = 1.5
 """Later calls wait for it too."""
 DECODE_WEIGHT = 0.3
-DELAY_WEIGHT = 0.1
-EVICTION_WEIGHT = 15.0
+DELAY_WEIGHT = 0.12
+KS = 0
+EVICTION_WEIGHT = 12.0
 """For a second of prefill, on a rank that conversations fill. It falls with the fourth power of how full that is."""
 MOST_STRETCH = 4.0
 LONG_QUEUE = 4
@@ -73,7 +74,9 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     delay = stretch * rank.calls / weight * (prefill + output * step * rank.slowdown(tokens))
     # With a long queue, another call would take the rank, and do the same harm.
     avoidable = 1 / (1 + (outlook.waiters_per_rank / LONG_QUEUE) ** 2)
-    harm = DELAY_WEIGHT * delay + EVICTION_WEIGHT * full**4 * prefill
+    harm = DELAY_WEIGHT * delay + EVICTION_WEIGHT * full**4 * prefill * (
+        min(KS * rank.demand.kept / (rank.demand.kept + rank.context + 1), 1) if KS else 1
+    )
     cost = wait + PREFILL_WEIGHT * prefill + DECODE_WEIGHT * decode + avoidable * harm
     prediction = Prediction(round(tokens), round(cached), wait, prefill, decode, delay, cost, round(rank.memory))
     return Option(rank, prediction, uncached, obstacle)

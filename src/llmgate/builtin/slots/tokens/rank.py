@@ -7,6 +7,7 @@ from llmgate.builtin.slots.tokens.conversations import Turn
 from llmgate.builtin.slots.tokens.demand import Demand
 from llmgate.builtin.slots.tokens.estimate import Ratio, share
 from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
+from llmgate.builtin.slots.tokens.reports import Reports
 from llmgate.builtin.slots.tokens.work import Run, Work
 from llmgate.protocol import BYTES_PER_TOKEN
 
@@ -24,7 +25,6 @@ FULL_MEMORY_SLOWDOWN = 2
 
 _SMALLEST_SAMPLE, _FEWEST_STEPS = 256, 8
 _OVERDUE_SECONDS = 1.0
-_REPORTS_TO_SHOW_A_CALL, _SECONDS_TO_SHOW_A_CALL = 3, 10.0
 
 
 class Rank:
@@ -38,9 +38,8 @@ class Rank:
         self.duration = Ratio(10.0)
         self.call_tokens = Ratio(STEP_TOKENS)
         self.cache = PrefixCache()
-        self.load: Load | None = None
+        self.reports = Reports()
         self.kv_tokens: int | None = None
-        self.latency = 0.0
         self.demand = Demand()
         self.runs: dict[Run, None] = {}
         self.unread: dict[Run, None] = {}
@@ -67,7 +66,7 @@ class Rank:
     @property
     def room(self) -> float:
         """The tokens of KV memory that are left, once answers have grown."""
-        return (self.kv_tokens or math.inf) - self.memory - self._output / 2
+        return (self.kv_tokens or math.inf) * self.reports.servers - self.memory - self._output / 2
 
     @property
     def has_unpaced_calls(self) -> bool:
@@ -90,7 +89,8 @@ class Rank:
             self._read_up_to(first, self._reading_since + first.uncached * self.prefill.value)
             return self.opens_in(now, background=background)
         seconds, unknown = self.prefill.value, self.unknown_waiting * self.call_tokens.value
-        allowed = (min(max(STEP_TOKENS * seconds, SHORTEST_STEP), LONGEST_STEP) + 2 * self.latency) / seconds
+        allowed = (min(max(STEP_TOKENS * seconds, SHORTEST_STEP), LONGEST_STEP) + 2 * self.reports.latency) / seconds
+        allowed += 2 * (self.reports.servers - 1) * self.call_tokens.value
         if background:
             ours = self._unread_tokens + unknown
         else:
@@ -117,7 +117,8 @@ class Rank:
         idle_since, tokens = cache.idle_since(prompt, depth), prompt.size * scale
         uncached = max(uncached, FEWEST_TOKENS)
         node = cache.acquire(prompt)
-        run = Run(work, self, now, paced, timed, scale, tokens, uncached, node, idle_since, bool(self.unread))
+        then = idle_since, bool(self.unread), self.reports.changes
+        run = Run(work, self, now, paced, timed, scale, tokens, uncached, node, *then)
         self._count(run, 1, now)
         self._evict()
         self.runs[run] = None
@@ -160,7 +161,8 @@ class Rank:
 
     def report(self, load: Load | None, asked: float, now: float) -> None:
         """Corrects the model by what the server said, in answer to a question that was sent at `asked`."""
-        before, self.load = self.load, load
+        before = self.reports.last
+        self.reports.add(load, now - asked)
         if load is None:
             self.unknown_running = self.unknown_waiting = 0
             self._memory_error = 0.0
@@ -172,7 +174,9 @@ class Rank:
         unknown = max(load.running + load.waiting - sum(run.work.answers for run in self.runs), 0)
         self.unknown_waiting = min(unknown, load.waiting)
         self.unknown_running = unknown - self.unknown_waiting
-        waiting = self._acknowledge(load, known - load.running, asked, now, changed=load != before)
+        waiting = self._acknowledge(load, known - load.running, asked, now)
+        settled = (run for run in self.runs if run.sent < run.marked < asked or self.reports.should_show(run, now))
+        self.reports.compare(sum(1 for _ in settled), load.running + load.waiting)
         if load.kv_tokens:
             held = self.cache.in_use * self.tokens_per_byte.value - waiting
             self._memory_error = load.kv_used * load.kv_tokens - max(held, 0)
@@ -186,27 +190,20 @@ class Rank:
         run.marked, run.prefill_before = now, self._prefill_seconds
         run.context_before = self._context_seconds + self.context * (now - self._context_at)
 
-    def _acknowledge(self, load: Load, unseen: int, asked: float, now: float, *, changed: bool) -> float:
-        """Takes as read the prompts before the last that the server has begun. Returns the memory of the later ones.
-
-        A server renews its counts after each step, so for a while a call that it has is in neither.
-        """
+    def _acknowledge(self, load: Load, unseen: int, asked: float, now: float) -> float:
+        """Takes as read the prompts before the last that the server has begun. Returns the memory of the later ones."""
         waiting, memory, begun = load.waiting, 0.0, None
-        for run in self.unread:
-            run.reports += changed and run.sent < asked
         for run in reversed(self.unread):
-            recent = run.reports < _REPORTS_TO_SHOW_A_CALL and now - run.sent < _SECONDS_TO_SHOW_A_CALL
             if begun is not None:
                 if not run.work.streams or self._overdue(run, now):
                     self._read_up_to(run, now, learn=0.85)
                     break
             elif run.sent >= asked:
                 memory += run.tokens
-            elif waiting > 0 or (unseen > 0 and recent):
+            elif waiting > 0 or (unseen > 0 and not self.reports.should_show(run, now)):
                 waiting, unseen, memory = waiting - run.work.answers, unseen - run.work.answers, memory + run.tokens
             else:
-                begun = run
-                run.reports = max(run.reports, _REPORTS_TO_SHOW_A_CALL)
+                begun, run.begun = run, True
         return memory
 
     def _explain(self, computed: float, now: float) -> None:
@@ -230,8 +227,9 @@ class Rank:
             if run.idle_since is not None and 0 < usage.cached_tokens < usage.prompt_tokens * (expected - 0.25):
                 self.cache.evict_idle_since(run.idle_since)
         steps = usage.completion_tokens / work.answers - 1
-        if steps >= _FEWEST_STEPS and (elapsed := now - run.marked) > 0:
-            spent = max(elapsed - (self._prefill_seconds - run.prefill_before), elapsed / 8)
+        elapsed = now - run.marked
+        spent = elapsed - (self._prefill_seconds - run.prefill_before)
+        if steps >= _FEWEST_STEPS and spent > elapsed / 3:  # Otherwise most steps were spent on prompts.
             context = (self._context_seconds - run.context_before) / elapsed
             self.decode.add(spent, steps * (1 + self.slowdown(context)), now)
 
@@ -261,11 +259,10 @@ class Rank:
         return 0.0 if first is None else min(first.uncached, (now - self._reading_since) / self.prefill.value)
 
     def _watched(self, run: Run) -> bool:
-        return run.work.streams or self.load is not None
+        return run.work.streams or self.reports.last is not None
 
     def _has_read(self, first: Run, now: float) -> bool:
-        begun = first.reports >= _REPORTS_TO_SHOW_A_CALL and self.load is not None and not self.load.waiting
-        return begun and len(self.unread) == 1 and self._overdue(first, now, 0)
+        return first.begun and len(self.unread) == 1 and self._overdue(first, now, 0)
 
     def _overdue(self, run: Run, now: float, margin: float = _OVERDUE_SECONDS) -> bool:
         return now - self._reading_since > run.uncached * self.prefill.value + margin
@@ -285,7 +282,7 @@ class Rank:
             self._unread_tokens = self._paced_tokens = 0.0
 
     def _evict(self) -> None:
-        tokens = 0 if self.load and not self.load.caches else self.kv_tokens or KV_TOKENS_GUESS
+        tokens = 0 if (load := self.reports.last) and not load.caches else self.kv_tokens or KV_TOKENS_GUESS
         self.cache.evict_to((tokens - self._output) / self.tokens_per_byte.value)
 
 

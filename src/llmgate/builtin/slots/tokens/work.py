@@ -44,8 +44,10 @@ class Run(Struct, eq=False):
     """When the prefix that it is expected to find cached was last used."""
     queued: bool
     """Whether the rank had other prompts to read when it was sent."""
-    reports: int = 0
-    """How many times the server's report has changed since."""
+    changes: int
+    """How many times the rank's report had changed by then."""
+    begun: bool = False
+    """Whether a report has shown that the server is reading it."""
     marked: float = 0.0
     """When its first token came, or else when it was sent. The next two are the rank's running totals then."""
     prefill_before: float = 0.0
