@@ -8,15 +8,15 @@ from llmgate.builtin.slots.tokens.work import Work
 from llmgate.builtin.slots.waiter import BACKGROUND, MEMORY, WARM
 
 # The weights of the cost. A second of the call's own wait counts as 1.
-PREFILL_WEIGHT = 1.5
+PREFILL_WEIGHT = 2.0
 """Later calls wait for it too."""
-DECODE_WEIGHT = 0.3
-DELAY_WEIGHT = 0.12
-KS = 0
+DECODE_WEIGHT = 0.15
+DELAY_WEIGHT = 0.09
 EVICTION_WEIGHT = 12.0
 """For a second of prefill, on a rank that conversations fill. It falls with the fourth power of how full that is."""
 MOST_STRETCH = 4.0
 LONG_QUEUE = 4
+"""With this many waiters for each rank, the harm to other calls counts half."""
 
 COLD_SHARE = 0.25
 """A call is cold if more than this share of its prompt is not cached."""
@@ -24,6 +24,7 @@ HOLD_PER_PREFILL = 40.0
 HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.7, 0.25
 """With the prefill speed, these give about the wait that every call would have if the caches thrashed."""
 THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.6, 1.5
+"""If prompts still take more than this share of the time, holds are too short for any conversation to stay warm."""
 SPARE_BELOW = 0.35
 """A rank that spends less of its time on prompts than this can afford to read some twice."""
 
@@ -55,10 +56,10 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     depth = rank.cache.match(prompt)
     tokens, cached = prompt.size * scale, prompt.sizes[depth - 1] * scale if depth else 0.0
     uncached, output = tokens - cached, work.output * work.answers
-    backlog = rank.backlog(now) * seconds
-    wait, obstacle, full = backlog + ahead, "", 0.0
+    wait, obstacle, crowding = rank.backlog(now) * seconds + ahead, "", 0.0
     if rank.kv_tokens:
-        full = min((rank.context + rank.demand.kept + tokens) / rank.kv_tokens, 1)
+        kept, held = rank.demand.kept, rank.context + rank.demand.kept + tokens
+        crowding = min(held / rank.kv_tokens, 1) ** 4 * min(3 * kept / max(held, 1), 1)
         short = tokens + output - rank.room
         if short > 0 and rank.calls and (short := short - rank.cache.shared(prompt, depth) * scale) > 0:
             wait = max(wait, ahead + rank.duration.value * min(short / max(rank.memory, 1), 1))
@@ -68,15 +69,13 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
         ):
             wait, obstacle = max(wait, hold), WARM
     # Answers advance only in the time that prompts leave.
-    stretch = 1 / max(1 - rank.demand.reading(now, backlog), 1 / MOST_STRETCH)
+    stretch = 1 / max(1 - rank.demand.reading(now, rank.unread_seconds), 1 / MOST_STRETCH)
     prefill, step = uncached * seconds, rank.decode.value
     decode = stretch * work.output * step * (1 + rank.slowdown(max(rank.context, rank.memory) / weight + tokens))
     delay = stretch * rank.calls / weight * (prefill + output * step * rank.slowdown(tokens))
     # With a long queue, another call would take the rank, and do the same harm.
     avoidable = 1 / (1 + (outlook.waiters_per_rank / LONG_QUEUE) ** 2)
-    harm = DELAY_WEIGHT * delay + EVICTION_WEIGHT * full**4 * prefill * (
-        min(KS * rank.demand.kept / (rank.demand.kept + rank.context + 1), 1) if KS else 1
-    )
+    harm = DELAY_WEIGHT * delay + EVICTION_WEIGHT * crowding * prefill
     cost = wait + PREFILL_WEIGHT * prefill + DECODE_WEIGHT * decode + avoidable * harm
     prediction = Prediction(round(tokens), round(cached), wait, prefill, decode, delay, cost, round(rank.memory))
     return Option(rank, prediction, uncached, obstacle)
@@ -96,7 +95,7 @@ def _hold(work: Work, rank: Rank, uncached: float, longest: float, now: float) -
     per_cache = HOLD_PER_CACHE + thrashing * (HOLD_PER_THRASHING_CACHE - HOLD_PER_CACHE)
     tokens = min(HOLD_PER_PREFILL * uncached, HOLD_PER_EXCESS * rank.demand.excess + per_cache * kv_tokens)
     left = min(tokens * rank.prefill.value, longest) - max(now - work.arrived, 0)
-    left = min(left, rank.demand.falls_to(SPARE_BELOW, now, rank.backlog(now) * rank.prefill.value))
+    left = min(left, rank.demand.falls_to(SPARE_BELOW, now, rank.unread_seconds))
     evicted = rank.cache.size + (uncached + work.output * work.answers - kv_tokens) / scale
     return left if left > 0 and rank.cache.evicts_kept(evicted, now, work.priority, work.previous) else 0.0
 

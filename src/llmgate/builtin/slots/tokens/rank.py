@@ -76,6 +76,11 @@ class Rank:
     def has_paced_unread(self) -> bool:
         return self._paced_tokens > 1
 
+    @property
+    def unread_seconds(self) -> float:
+        """The whole prefill of the calls that have no first token yet."""
+        return self._unread_tokens * self.prefill.value
+
     def slowdown(self, context: float) -> float:
         return FULL_MEMORY_SLOWDOWN * context / (self.kv_tokens or KV_TOKENS_GUESS)
 

@@ -18,6 +18,6 @@ def review(queues: Sequence[BackendQueue], waiting: Mapping[BackendQueue, float]
             rank.decode.expire(now)
             rank.demand.count_kept(rank.tokens_per_byte.value, now)
             excess += rank.context + rank.demand.kept - (rank.kv_tokens or 0)
-        reading = sum(rank.demand.reading(now) for rank in ranks)
+        reading = sum(rank.demand.reading(now, rank.unread_seconds) for rank in ranks)
         for rank in ranks:
             rank.demand.note_pool(excess / len(ranks), reading / len(ranks), seconds)
