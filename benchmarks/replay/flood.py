@@ -53,7 +53,7 @@ def main() -> None:
     parser.add_argument("--calls", type=int, default=30)
     parser.add_argument("--words", type=int, default=1000, help="in each of the flood's prompts")
     parser.add_argument("--after", type=float, default=2, help="the seconds from the flood to the chat")
-    parser.add_argument("--chat-tokens", type=int, default=4)
+    parser.add_argument("--chat-tokens", type=int, default=10)
     parser.add_argument("--stream", action="store_true", help="stream the flood's answers")
     print(table("The flood is sent", asyncio.run(compare(parser.parse_args()))))
 

@@ -42,6 +42,19 @@ async def test_every_kind_of_work_is_paced(options):
     assert chat.first < seconds / 8 < 45 / 8
 
 
+@pytest.mark.parametrize("headers", [BACKGROUND, {}])
+@virtual
+async def test_a_flood_pauses_for_a_short_answer_and_not_for_long(headers):
+    async with pool(server()) as test:
+        flood = test.flood(100, headers=headers)
+        await asyncio.sleep(10)
+        short = await test.ask("Hello", caller="bob", max_tokens=60)
+        long = asyncio.ensure_future(test.ask("Go on", caller="bob", max_tokens=5000))
+        assert max(call.whole for call in await flood) < 1.08 * 100
+        await long
+    assert short.whole < 5
+
+
 @virtual
 async def test_streams_are_paced_with_no_metrics():
     chat, seconds = await chat_behind_a_flood(server(metrics=False))

@@ -21,9 +21,9 @@ LONG_QUEUE = 4
 COLD_SHARE = 0.25
 """A call is cold if more than this share of its prompt is not cached."""
 HOLD_PER_PREFILL = 40.0
-HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.7, 0.25
+HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.65, 0.22
 """With the prefill speed, these give about the wait that every call would have if the caches thrashed."""
-THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.6, 1.5
+THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.7, 1.8
 """If prompts still take more than this share of the time, holds are too short for any conversation to stay warm."""
 SPARE_BELOW = 0.35
 """A rank that spends less of its time on prompts than this can afford to read some twice."""

@@ -50,6 +50,10 @@ class WorkOrder:
             if len(self._away) > 4096:
                 del self._away[next(iter(self._away))]
 
+    def count(self, priority: float, model: str, caller: str) -> int:
+        flow = self._flows.get((priority, model, caller))
+        return len(flow.entries) if flow else 0
+
     def charge(self, waiter: Waiter, tokens: float) -> None:
         key = waiter.priority, waiter.model, waiter.caller
         if flow := self._flows.get(key) or self._away.get(key):

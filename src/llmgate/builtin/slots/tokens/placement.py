@@ -17,6 +17,8 @@ OUTPUT_WEIGHT = 2
 AGEING = 15.0
 """A call lets a caller's later and shorter ones go first for this many times its own prefill, up to `ageing`."""
 
+_FLOOD = 4
+"""How many waiting calls of one caller make a flood."""
 _MOST_CONSIDERED = 256
 _RECONSIDER_SECONDS = 0.5
 
@@ -123,7 +125,7 @@ class Placement:
             ranks = sum(len(queue.tokens.ranks) for queue in queues)
             outlook.waiters_per_rank = max(self.listed[queues[0]] - len(self._held), 0) / ranks
             choice = cheapest(waiter, queues, outlook)
-            if not choice.obstacle:
+            if not choice.obstacle and not self._pauses(waiter, choice.option.rank, now):
                 return waiter, choice
             if choice.obstacle in (MEMORY, WARM) and waiter.waited_for != WARM:
                 waiter.waited_for = choice.obstacle
@@ -140,6 +142,21 @@ class Placement:
             if not useful:
                 break
         return None
+
+    def _pauses(self, waiter: Waiter, rank: Rank, now: float) -> bool:
+        """Whether a flood's call should wait a moment, for the answers of calls that are no part of any flood."""
+        priority, model = waiter.priority, waiter.model
+        if self.order.count(priority, model, waiter.caller) < _FLOOD:
+            return False
+        wanted = any(
+            work.priority > priority
+            or (work.priority == priority and work.caller and not self.order.count(priority, model, work.caller))
+            for work in (run.work for run in rank.runs)
+            if work.output
+        )
+        if paused := rank.pause.holds(now, rank.backlog(now) * rank.prefill.value, wanted=wanted):
+            self.next_pass = min(self.next_pass, rank.pause.until + 0.001)
+        return paused
 
 
 def cheapest(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) -> Choice:

@@ -6,6 +6,7 @@ from llmgate import Load, Usage
 from llmgate.builtin.slots.tokens.conversations import Turn
 from llmgate.builtin.slots.tokens.demand import Demand
 from llmgate.builtin.slots.tokens.estimate import Ratio, share
+from llmgate.builtin.slots.tokens.pause import Pause
 from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
 from llmgate.builtin.slots.tokens.reports import Reports
 from llmgate.builtin.slots.tokens.work import Run, Work
@@ -41,6 +42,7 @@ class Rank:
         self.reports = Reports()
         self.kv_tokens: int | None = None
         self.demand = Demand()
+        self.pause = Pause()
         self.runs: dict[Run, None] = {}
         self.unread: dict[Run, None] = {}
         """Those with no first token yet, in the order that the server reads them."""

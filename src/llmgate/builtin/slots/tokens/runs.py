@@ -27,7 +27,7 @@ class Runs:
             usual = self._outputs.get((call.caller.name, call.model))
             output = usual.value if usual else _OUTPUT_GUESS
             output = min(output, call.max_tokens or output)
-        return Work(prompt, output, max(call.claim.slots, 1), call.stream)
+        return Work(prompt, output, max(call.claim.slots, 1), call.stream, caller=call.caller.name)
 
     def arrive(self, work: Work, now: float) -> None:
         work.arrived, work.previous = now, self.conversations.previous(work.prompt)

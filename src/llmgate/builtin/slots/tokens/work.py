@@ -22,6 +22,8 @@ class Work(Struct, eq=False):
     answers: int = 1
     streams: bool = True
     priority: float = 0
+    caller: str | None = None
+    """None for another worker's call."""
     arrived: float = math.inf
     previous: Turn | None = None
 
