@@ -8,14 +8,14 @@ from typing import Any
 
 from benchmarks.replay.workloads import BLOCK
 
-_LONGEST_PROMPT, _FEWEST_TURNS, _MOST_TURNS = 128_000, 10, 60
+_LONGEST_PROMPT, _FEWEST_TURNS, _MOST_TURNS = 128_000, 5, 60
 
 
 def session_of(trace: dict[str, Any]) -> dict[str, Any]:
-    requests = (request for request in trace["requests"] if request["type"] != "subagent")
+    requests = takewhile(lambda request: request["in"] <= _LONGEST_PROMPT, trace["requests"])
     group, turns = BLOCK // trace["block_size"], []
     numbers: dict[tuple[int, ...], int] = {}
-    for request in list(takewhile(lambda request: request["in"] <= _LONGEST_PROMPT, requests))[:_MOST_TURNS]:
+    for request in list(requests)[:_MOST_TURNS]:
         ids, number = request["hash_ids"], 0
         runs: list[list[int]] = []
         for end in range(group, len(ids) + 1, group):
@@ -34,7 +34,8 @@ def main() -> None:
     parser.add_argument("source", type=Path)
     parser.add_argument("traces", type=Path, help="the folder to write to")
     given = parser.parse_args()
-    sessions = [session_of(json.loads(path.read_bytes())) for path in sorted(given.source.glob("trace_*.json"))]
+    traces = (json.loads(path.read_bytes()) for path in sorted(given.source.glob("trace_*.json")))
+    sessions = [session_of(each) for each in traces if all(r["type"] != "subagent" for r in each["requests"])]
     lines = [json.dumps(session) + "\n" for session in sessions if len(session["turns"]) >= _FEWEST_TURNS]
     if not lines:
         parser.error(f"{given.source} has no trace_*.json with {_FEWEST_TURNS} turns or more.")

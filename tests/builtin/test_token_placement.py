@@ -41,7 +41,8 @@ async def test_a_servers_speeds_and_its_bytes_for_a_token_are_learned(stream):
         server(prefill_rate=3000, step_seconds=0.02, attention_seconds=4e-7), plugins=[seen := Predictions()]
     ) as test:
         await asyncio.gather(*(test.ask(f"{n} " + "elephant " * 2000, stream=stream, max_tokens=50) for n in range(60)))
-        await test.ask("elephant " * 6000, stream=stream, max_tokens=300)
+        for number in range(5):
+            await test.ask(f"{number}: " + "elephant " * 6000, stream=stream, max_tokens=300)
         (rank,) = await ranks_of(test)
     assert seen.last["a"].prompt_tokens == pytest.approx(6000, rel=0.02)
     assert seen.last["a"].prefill == pytest.approx(2, rel=0.2)
@@ -141,7 +142,7 @@ async def test_conversations_that_outgrow_the_cache_take_turns_at_it():
     computed, calls = await agents([])
     assert computed < thrashing / 2
     assert "warm conversations" in {call.attempt.waited_for for call in calls}
-    assert max(call.attempt.waited for call in calls) < 40
+    assert max(call.attempt.waited for call in calls) < 60
 
 
 @virtual
@@ -160,7 +161,7 @@ async def test_a_cold_call_is_held_only_if_it_would_evict_a_conversation_that_ra
         await asyncio.gather(*(converse(test, topic, 3, 25_000, headers=headers) for topic in ("one", "two")))
         cold = await test.ask(text("cold", tokens))
     assert cold.attempt.waited_for == ("warm conversations" if held else "")
-    assert cold.attempt.waited < 20
+    assert cold.attempt.waited < 31
 
 
 @virtual

@@ -232,3 +232,49 @@ async def test_a_body_cannot_raise_a_calls_priority_at_the_server(kind, priority
     async with pool(one := server(kind)) as test:
         await test.ask("Hello", caller=Caller("ann", priority=priority), priority=asked)
     assert one.requests[0].json.get("priority") == sent
+
+
+@virtual
+async def test_work_done_while_nobody_waited_is_not_held_against_a_caller():
+    async with pool(server()) as test:
+        standing = test.flood(30, topic="standing", caller="batch", headers=BACKGROUND)
+        await test.flood(100, topic="earlier")
+        flood = test.flood(60, caller="bob")
+        await asyncio.sleep(2)
+        assert (await test.ask("Hello")).first < 4
+        await flood
+        await standing
+
+
+@virtual
+async def test_a_long_prompt_keeps_its_callers_turn_however_long_it_waits():
+    async with pool(server()) as test:
+        floods = [test.flood(60, topic=name, caller=name) for name in ("bob", "cy", "di")]
+        await asyncio.sleep(5)
+        assert 30 < (await test.ask(text("long", 25_000))).first < 70
+        await asyncio.gather(*floods)
+
+
+@virtual
+async def test_a_prompt_that_can_never_fit_is_refused_at_once_and_evicts_nothing():
+    (one := server()).context = 32_768
+    async with pool(one) as test:
+        await test.ask(document := text("document", 5000))
+        running = asyncio.ensure_future(test.ask("Go on", max_tokens=5000))
+        await asyncio.sleep(2)
+        with pytest.raises(GatewayError, match="maximum context length"):
+            async with asyncio.timeout(1):
+                await test.ask(text("large", 110_000))
+        assert "cached" in (await test.ask(document, "Yes.", "Why?")).attempt.reason
+        await running
+
+
+@virtual
+async def test_a_body_that_is_mostly_ignored_does_not_spoil_the_estimates():
+    async with pool(server()) as test:
+        await test.flood(5, topic="earlier")
+        await test.ask(messages=[{"role": "user", "content": "Hi", "ignored": "x" * 3_000_000}], caller="bob")
+        flood = test.flood(60, caller="bob")
+        await asyncio.sleep(2)
+        assert (await test.ask("Hello")).first < 5
+        await flood

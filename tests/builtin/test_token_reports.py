@@ -8,7 +8,7 @@ from starlette.responses import PlainTextResponse
 
 from llmgate import Backend, Gateway, Load
 from llmgate.backends.kinds.vllm_metrics import read_loads
-from llmgate.testing import Answer, Hardware, SimulatedServer, chat_body, rig, until
+from llmgate.testing import Answer, Hardware, Refusal, SimulatedServer, chat_body, rig, until
 from tests.builtin.batching import pool, server, text, virtual
 
 OLDER_PAGE = b"""# HELP vllm:num_requests_running Number of requests in model execution batches.
@@ -116,3 +116,41 @@ async def test_tokens_in_use_and_the_reason_for_a_wait_are_shown(caplog):
     assert status["calls"][0]["waited_for"] == "memory"
     assert 'llmgate_waits_total{model="sim",reason="memory"} 1.0' in counted
     assert "waited_for=memory" in caplog.text
+
+
+@pytest.mark.parametrize("seconds", [1, 60])
+@virtual
+async def test_the_ranks_caches_are_remembered_while_the_metrics_fail(seconds):
+    one, failing = server(ranks=4), False
+
+    async def app(scope, receive, send):
+        await (PlainTextResponse("", 500) if failing and scope["path"] == "/metrics" else one)(scope, receive, send)
+
+    async with pool(app) as test:
+        first = await test.ask(document := text("document", 5000))
+        failing = True
+        await asyncio.sleep(seconds + 2)
+        failing = False
+        await asyncio.sleep(3)
+        second = await test.ask(document, "Yes.", "Why?")
+    assert second.attempt.rank == first.attempt.rank
+    assert "cached" in second.attempt.reason
+
+
+@virtual
+async def test_a_vllm_that_refuses_the_salt_is_served_without_it(caplog):
+    refusal = Refusal(400, "Parameter 'cache_salt' is not supported with this instance of vLLM, which uses engine V0.")
+    one = SimulatedServer(kind="vllm", answer=lambda body: refusal if "cache_salt" in body else "Fine.")
+    async with pool(one) as test:
+        await test.ask("Hello"), await test.ask("Again")
+    assert caplog.text.count("callers share its cache") == 1
+    assert ["cache_salt" in request.json for request in one.requests] == [True, False, False]
+
+
+@virtual
+async def test_a_clients_salt_is_replaced_on_a_path_that_is_passed_through():
+    async with pool(one := server()) as test:
+        await test.ask("Hello")
+        salt = one.requests[0].json["cache_salt"]
+        await test.ask("Hello", caller="eve", path="/tokenize", stream=False, cache_salt=salt)
+    assert one.requests[1].json["cache_salt"] != salt

@@ -62,7 +62,7 @@ class Probe(Struct, eq=False):
         if self.backend.lacks(path):
             return None
         reply = await self._reply(path)
-        if reply.status != 200:
+        if reply.status not in (200, 429, 500):
             self.pool.found_missing(self.backend, path)
         return reply.body if reply.status == 200 else None
 

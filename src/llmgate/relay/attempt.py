@@ -1,5 +1,6 @@
 """One attempt on a backend. It yields the answer from its first event on."""
 
+import logging
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, Self
@@ -21,6 +22,8 @@ from llmgate.reply import Reply
 from llmgate.upstream import failures
 from llmgate.upstream.client import UpstreamClient, decoded, read_whole, too_large
 from llmgate.upstream.transports.base import UpstreamResponse
+
+logger = logging.getLogger("llmgate")
 
 # A list of what may pass, not of what may not: a backend sets no cookie, and none of the gateway's own headers.
 _REPLY_HEADERS = frozenset({b"content-type", b"content-disposition", b"content-language", b"cache-control"})
@@ -139,6 +142,8 @@ class Relay(Struct, eq=False):
             self._attempt.status, backend.heard = response.status, True
             if response.status < 300:
                 if conceded:
+                    if outgoing.Concession.NO_SALT in conceded - known.get(call.model, outgoing.NONE):
+                        logger.warning("Backend %r takes no cache salt, so callers share its cache.", backend.name)
                     known[call.model] = conceded
                 return response
             error = await self._refusal(response)

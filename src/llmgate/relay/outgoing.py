@@ -21,6 +21,7 @@ class Concession(Enum):
 
     NO_USAGE = auto()
     NEWER_CAP = auto()
+    NO_SALT = auto()
 
 
 Concessions = frozenset[Concession]
@@ -31,6 +32,8 @@ def body_for(call: Call, backend: Backend, conceded: Concessions) -> tuple[Body,
     """The body, and whether it now asks for usage that the client did not."""
     body, route, theirs = call.body, call.route, backend.models.get(call.model, call.model)
     changes: dict[str, object] = dict(call.backend_fields)
+    if Concession.NO_SALT in conceded:
+        changes.pop(backend.server_kind.salt_field or "", None)
     if theirs and theirs != call.record.requested_model and (route.gated or route.model_field(body) in body):
         changes[route.model_field(body)] = theirs
     if newer := route.operation.newer_cap:
@@ -69,6 +72,8 @@ def concession_for(error: BackendError, call: Call, conceded: Concessions, *, as
         found = Concession.NO_USAGE
     elif call.added_cap and newer and newer in said:  # A server that ignores it would have no cap at all.
         found = Concession.NEWER_CAP
+    elif any(f"Parameter '{name}' is not supported" in said for name in call.backend_fields):  # vLLM's engine V0.
+        found = Concession.NO_SALT
     return None if found in conceded else found
 
 

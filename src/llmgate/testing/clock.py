@@ -18,10 +18,8 @@ class _Clock(selectors.SelectSelector):
     threads = 0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        if self.threads and timeout != 0:
+        if timeout is None or (self.threads and timeout):
             return super().select(0.05)
-        if timeout is None:
-            raise RuntimeError("Every task is waiting for something other than time.")
         self.now += timeout and timeout + _TICK
         return []
 

@@ -108,7 +108,7 @@ class Affinity:
             if len(self._caches) > backends:
                 self._caches = {kept: model for kept, model in self._caches.items() if kept in call.gateway.pool}
             self._remember(call, backend)
-        if self._by_caller and (field := backend.server_kind.salt_field) and call.route.gated:
+        if self._by_caller and (field := backend.server_kind.salt_field):
             call = salted(call, field)
         return call_next(call)
 
@@ -192,7 +192,7 @@ class Affinity:
         # Ballots and parts differ from their call only in fields that are no part of the prompt.
         if routing is None or routing.model != call.model:
             # A server keeps apart the prompts that have different salts.
-            scope = f"{call.caller.name if self._by_caller else ''} {str(call.get('cache_salt', ''))[:256]}"
+            scope = ascii((self._by_caller and call.caller.name, str(call.get("cache_salt", ""))[:256]))
             routing = call.shared["affinity"] = _Routing(call.model, fingerprint(call, scope), self._session(call))
         return routing
 

@@ -10,7 +10,8 @@ _ANONYMOUS = "anonymous"
 def salted(call: Call, field: str) -> Call:
     """A client's own salt is mixed in, and never sent as it is, or it could name another caller's."""
     operation, given = call.route.operation, call.body.view(field)
-    if not (operation.has_prompt or operation.pools) or (given is None and call.caller.name == _ANONYMOUS):
+    cached = call.route.gated and (operation.has_prompt or operation.pools)
+    if given is None and (not cached or call.caller.name == _ANONYMOUS):
         return call
     salt = hashlib.sha256(ascii(call.caller.name).encode() + bytes(given or b"")).hexdigest()[:32]
     return call.with_backend_fields(**{field: salt})

@@ -62,6 +62,8 @@ class Waiter(Struct, eq=False):
     waiting: bool = False
     arrived: float = 0.0
     waited_for: str = ""
+    ordered_at: float | None = None
+    """The priority at which it has had a place among those that wait for tokens."""
     overflows_at: float = math.inf
     bound_at: float = 0.0
     promoted: float = 0.0

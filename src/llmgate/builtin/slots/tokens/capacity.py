@@ -11,15 +11,22 @@ from llmgate.builtin.slots.tokens.work import Work
 class TokenCapacity:
     def __init__(self) -> None:
         self.ranks = [Rank()]
+        self._former: list[Rank] = []
+        """Kept for when a server that stopped reporting its ranks reports them again."""
         self.on_waiter: Callable[[], None] = lambda: None
         """Called when a call begins to wait for this server."""
 
     def report(self, loads: Sequence[Load], asked: float, now: float) -> None:
         """With no loads it is taken as one rank, since a server refuses a call for a rank that it lacks."""
         if max(len(loads), 1) != len(self.ranks):
-            self.ranks = [Rank(number) for number in range(len(loads))] if len(loads) > 1 else [Rank()]
+            fresh = [Rank(number) for number in range(len(loads))] if len(loads) > 1 else [Rank()]
+            self.ranks, self._former = self._former if len(self._former) == len(fresh) else fresh, self.ranks
         for index, rank in enumerate(self.ranks):
             rank.report(loads[index] if loads else None, asked, now)
+
+    def forget_caches(self) -> None:
+        for rank in (*self.ranks, *self._former):
+            rank.forget_cache()
 
     def calls_that_fit(self, work: Work, most: int) -> int:
         """How many more calls its memory has room for, each as large as this one or as those running."""

@@ -15,17 +15,17 @@ DELAY_WEIGHT = 0.09
 EVICTION_WEIGHT = 12.0
 """For a second of prefill, on a rank that conversations fill. It falls with the fourth power of how full that is."""
 MOST_STRETCH = 4.0
-LONG_QUEUE = 4
-"""With this many waiters for each rank, the harm to other calls counts half."""
+LONG_QUEUE, LONG_WAIT = 4, 20.0
+"""With this many waiters for each rank, or after this many seconds, the harm to other calls counts half."""
 
 COLD_SHARE = 0.25
 """A call is cold if more than this share of its prompt is not cached."""
 HOLD_PER_PREFILL = 40.0
-HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.65, 0.22
+HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.42, 0.34
 """With the prefill speed, these give about the wait that every call would have if the caches thrashed."""
-THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.7, 1.8
+THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.75, 1.8
 """If prompts still take more than this share of the time, holds are too short for any conversation to stay warm."""
-SPARE_BELOW = 0.35
+SPARE_BELOW = 0.38
 """A rank that spends less of its time on prompts than this can afford to read some twice."""
 
 
@@ -57,7 +57,7 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     tokens, cached = prompt.size * scale, prompt.sizes[depth - 1] * scale if depth else 0.0
     uncached, output = tokens - cached, work.output * work.answers
     wait, obstacle, crowding = rank.backlog(now) * seconds + ahead, "", 0.0
-    if rank.kv_tokens:
+    if rank.kv_tokens and tokens < rank.kv_tokens:  # No wait would make room for a larger one.
         kept, held = rank.demand.kept, rank.context + rank.demand.kept + tokens
         crowding = min(held / rank.kv_tokens, 1) ** 4 * min(3 * kept / max(held, 1), 1)
         short = tokens + output - rank.room
@@ -74,7 +74,7 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     decode = stretch * work.output * step * (1 + rank.slowdown(max(rank.context, rank.memory) / weight + tokens))
     delay = stretch * rank.calls / weight * (prefill + output * step * rank.slowdown(tokens))
     # With a long queue, another call would take the rank, and do the same harm.
-    avoidable = 1 / (1 + (outlook.waiters_per_rank / LONG_QUEUE) ** 2)
+    avoidable = 1 / (1 + (outlook.waiters_per_rank / LONG_QUEUE) ** 2 + (max(now - work.arrived, 0) / LONG_WAIT) ** 2)
     harm = DELAY_WEIGHT * delay + EVICTION_WEIGHT * crowding * prefill
     cost = wait + PREFILL_WEIGHT * prefill + DECODE_WEIGHT * decode + avoidable * harm
     prediction = Prediction(round(tokens), round(cached), wait, prefill, decode, delay, cost, round(rank.memory))

@@ -9,63 +9,74 @@ from msgspec import Struct
 from llmgate import Backend
 from llmgate.builtin.slots.waiter import Waiter
 
-_Key = tuple[float, str, str]
-"""A priority, a model and a caller."""
+_MOST_AWAY = 4096
 
 
 class _Flow(Struct, eq=False):
-    key: _Key
+    """One caller's waiters in a line."""
+
     backends: frozenset[Backend]
     served: float
     """The tokens that it has been charged, over its weight."""
     entries: list[tuple[float, int, float, Waiter]] = []
 
 
+class _Line(Struct):
+    """The callers of one model at one priority."""
+
+    flows: dict[str, _Flow] = {}
+    away: dict[str, _Flow] = {}
+    """Those with nothing waiting now, whose next call may come while the others still wait."""
+
+
 class WorkOrder:
     def __init__(self) -> None:
-        self._flows: dict[_Key, _Flow] = {}
-        self._away: dict[_Key, _Flow] = {}
-        """Those with nothing waiting now, whose next call may come while the others still wait."""
-        self._entries: dict[Waiter, tuple[_Flow, float]] = {}
-
-    def __len__(self) -> int:
-        return len(self._entries)
+        self._lines: dict[tuple[float, str], _Line] = {}
+        self._entries: dict[Waiter, tuple[_Line, float]] = {}
 
     def add(self, waiter: Waiter, due: float, tokens: float) -> None:
         """A caller's calls go in order of `due`. A caller that had none waiting saves up no claim meanwhile."""
-        key = waiter.priority, waiter.model, waiter.caller
-        if (flow := self._flows.get(key)) is None:
-            backends, before = frozenset(waiter.backends), self._away.pop(key, None)
-            rivals = (f for f in self._flows.values() if f.key[0] == key[0] and not backends.isdisjoint(f.backends))
-            front = min((rival.served for rival in rivals), default=0.0)
-            flow = self._flows[key] = _Flow(key, backends, max(before.served if before else 0.0, front))
+        key, again = (waiter.priority, waiter.model), waiter.ordered_at == waiter.priority
+        line, waiter.ordered_at = self._lines.get(key) or self._lines.setdefault(key, _Line()), waiter.priority
+        if (flow := line.flows.get(waiter.caller)) is None:
+            if not line.flows and not again:
+                line.away.clear()  # Work that keeps nobody waiting now is no longer held against its caller.
+            before, backends = line.away.pop(waiter.caller, None), frozenset(waiter.backends)
+            served = before.served if before else 0.0
+            if not (again and before):
+                served = max(served, self._front(waiter.priority, backends))
+            flow = line.flows[waiter.caller] = _Flow(backends, served)
         insort(flow.entries, (due, waiter.number, tokens, waiter))
-        self._entries[waiter] = flow, due
+        self._entries[waiter] = line, due
 
     def remove(self, waiter: Waiter) -> None:
-        flow, due = self._entries.pop(waiter)
+        line, due = self._entries.pop(waiter)
+        flow = line.flows[waiter.caller]
         del flow.entries[bisect_left(flow.entries, (due, waiter.number))]
         if not flow.entries:
-            self._away[flow.key] = self._flows.pop(flow.key)
-            if len(self._away) > 4096:
-                del self._away[next(iter(self._away))]
+            line.away[waiter.caller] = line.flows.pop(waiter.caller)
+            if len(line.away) > _MOST_AWAY:
+                del line.away[next(iter(line.away))]
 
     def count(self, priority: float, model: str, caller: str) -> int:
-        flow = self._flows.get((priority, model, caller))
+        flow = line.flows.get(caller) if (line := self._lines.get((priority, model))) else None
         return len(flow.entries) if flow else 0
 
     def charge(self, waiter: Waiter, tokens: float) -> None:
-        key = waiter.priority, waiter.model, waiter.caller
-        if flow := self._flows.get(key) or self._away.get(key):
+        line = self._lines.get((waiter.priority, waiter.model))
+        if line and (flow := line.flows.get(waiter.caller) or line.away.get(waiter.caller)):
             flow.served += tokens / waiter.weight
 
-    def forgive(self) -> None:
-        """Work that kept nobody waiting is not held against its caller."""
-        self._away.clear()
+    def forget_empty_lines(self) -> None:
+        self._lines = {key: line for key, line in self._lines.items() if line.flows}
+
+    def _front(self, priority: float, backends: frozenset[Backend]) -> float:
+        flows = (flow for key, line in self._lines.items() if key[0] == priority for flow in line.flows.values())
+        return min((flow.served for flow in flows if not backends.isdisjoint(flow.backends)), default=0.0)
 
     def __iter__(self) -> Iterator[Waiter]:
         """In the order that they would go. Nothing may be added or removed meanwhile."""
-        heads = [_head(flow, 0, flow.served) for flow in self._flows.values()]
+        heads = [_head(flow, 0, flow.served) for line in self._lines.values() for flow in line.flows.values()]
         heapify(heads)
         while heads:
             _, served, _, index, flow = heads[0]

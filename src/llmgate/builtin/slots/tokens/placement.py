@@ -62,6 +62,7 @@ class Placement:
 
     def reorder(self, policy: Policy) -> None:
         """Gives new places to the waiters whose server has turned out much slower or faster than was thought."""
+        self.order.forget_empty_lines()
         for waiter, (there, seconds) in list(self._options.items()):
             if not 0.7 < there.rank.prefill.value / seconds < 1.4:
                 self.order.remove(waiter)
@@ -97,7 +98,6 @@ class Placement:
         A waiter that is planned onto a rank keeps later ones from it, and adds to the wait that they expect there.
         """
         if not self._queues:
-            self.order.forgive()
             self.next_pass = math.inf
             return None
         if now >= self._held_until:

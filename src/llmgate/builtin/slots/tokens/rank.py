@@ -25,6 +25,7 @@ FULL_MEMORY_SLOWDOWN = 2
 """A decode step reads the weights and all KV memory in use, and that memory is about twice the weights."""
 
 _SMALLEST_SAMPLE, _FEWEST_STEPS = 256, 8
+_LARGEST_SAMPLE = 16_384
 _OVERDUE_SECONDS = 1.0
 
 
@@ -92,9 +93,8 @@ class Rank:
 
     def opens_in(self, now: float, *, background: bool = False) -> float:
         """The seconds until about one step of prefill is left. It is infinite if only a first token can tell."""
-        if self.unread and not self._watched(first := next(iter(self.unread))) and self._overdue(first, now, 0):
+        while self.unread and not self._watched(first := next(iter(self.unread))) and self._overdue(first, now, 0):
             self._read_up_to(first, self._reading_since + first.uncached * self.prefill.value)
-            return self.opens_in(now, background=background)
         seconds, unknown = self.prefill.value, self.unknown_waiting * self.call_tokens.value
         allowed = (min(max(STEP_TOKENS * seconds, SHORTEST_STEP), LONGEST_STEP) + 2 * self.reports.latency) / seconds
         allowed += 2 * (self.reports.servers - 1) * self.call_tokens.value
@@ -127,7 +127,6 @@ class Rank:
         then = idle_since, bool(self.unread), self.reports.changes
         run = Run(work, self, now, paced, timed, scale, tokens, uncached, node, *then)
         self._count(run, 1, now)
-        self._evict()
         self.runs[run] = None
         self._mark(run, now)
         self.call_tokens.add(uncached, 1, now)
@@ -136,6 +135,7 @@ class Rank:
                 self._reading_since = now
             self.unread[run] = None
             self._count_unread(run, 1)
+        self._evict()
         return run
 
     def first_token(self, run: Run, now: float) -> None:
@@ -228,7 +228,9 @@ class Rank:
         self.duration.add(now - run.sent, 1, now)
         if not usage.estimated and work.answers == 1 and run.tokens >= _SMALLEST_SAMPLE:
             scale = self.tokens_per_byte.value
-            self.tokens_per_byte.add(min(usage.prompt_tokens, work.prompt.size), work.prompt.size, now)
+            # A body may be mostly fields that the server ignores, so no one call counts for much.
+            size, ratio = min(work.prompt.size, _LARGEST_SAMPLE), usage.prompt_tokens / work.prompt.size
+            self.tokens_per_byte.add(size * min(max(ratio, scale / 3, 1 / 16), 1), size, now)
             self.prefill.rescale(self.tokens_per_byte.value / scale)
             expected = 1 - run.uncached / run.tokens
             if run.idle_since is not None and 0 < usage.cached_tokens < usage.prompt_tokens * (expected - 0.25):
@@ -244,13 +246,15 @@ class Rank:
         """The server reads in order. `learn` is the share of the time since the last first token that this took."""
         tokens, seconds = self._tokens_up_to(last), now - self._reading_since
         if learn and (tokens >= _SMALLEST_SAMPLE or last.queued):
-            self.prefill.add(seconds * learn, tokens, now)
+            believable = 4 * (seconds + SHORTEST_STEP) / self.prefill.value
+            self.prefill.add(seconds * learn, min(tokens, believable), now)
         self._prefill_seconds += (spent := min(seconds, tokens * self.prefill.value))
         self.demand.add_prefill(spent, now)
         self._reading_since = now
         while last in self.unread:
             del self.unread[run := next(iter(self.unread))]
             self._count_unread(run, -1)
+        self._evict()
 
     def _tokens_up_to(self, last: Run) -> float:
         tokens = 0.0
@@ -290,7 +294,8 @@ class Rank:
 
     def _evict(self) -> None:
         tokens = 0 if (load := self.reports.last) and not load.caches else self.kv_tokens or KV_TOKENS_GUESS
-        self.cache.evict_to((tokens - self._output) / self.tokens_per_byte.value)
+        # A prompt evicts nothing until it is read, since the server may yet refuse it.
+        self.cache.evict_to((tokens - self._output + self._unread_tokens) / self.tokens_per_byte.value)
 
 
 def share_speeds(ranks: list[Rank]) -> None:

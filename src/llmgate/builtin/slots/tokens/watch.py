@@ -124,8 +124,7 @@ class _Watch:
         loads: Sequence[Load] = ()
         if self._evictions != backend.evictions:
             self._evictions, self._answered = backend.evictions, asked - _TRUSTED_SECONDS
-            for rank in tokens.ranks:
-                rank.forget_cache()
+            tokens.forget_caches()
         if backend.probed and backend.live and backend.state is not State.COLD:
             try:
                 loads = await backend.server_kind.load(self._probe)
