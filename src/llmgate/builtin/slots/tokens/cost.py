@@ -21,7 +21,7 @@ LONG_QUEUE, LONG_WAIT = 4, 20.0
 COLD_SHARE = 0.25
 """A call is cold if more than this share of its prompt is not cached."""
 HOLD_PER_PREFILL = 40.0
-HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.42, 0.34
+HOLD_PER_EXCESS, HOLD_PER_CACHE = 0.42, 0.3
 """With the prefill speed, these give about the wait that every call would have if the caches thrashed."""
 THRASHING_ABOVE, HOLD_PER_THRASHING_CACHE = 0.75, 1.8
 """If prompts still take more than this share of the time, holds are too short for any conversation to stay warm."""
@@ -93,7 +93,9 @@ def _hold(work: Work, rank: Rank, uncached: float, longest: float, now: float) -
     kv_tokens, scale = rank.kv_tokens or 0, rank.tokens_per_byte.value
     thrashing = max(rank.demand.pool_reading - THRASHING_ABOVE, 0) / (1 - THRASHING_ABOVE)
     per_cache = HOLD_PER_CACHE + thrashing * (HOLD_PER_THRASHING_CACHE - HOLD_PER_CACHE)
-    tokens = min(HOLD_PER_PREFILL * uncached, HOLD_PER_EXCESS * rank.demand.excess + per_cache * kv_tokens)
+    excess = rank.demand.excess
+    of_cache = min(per_cache * kv_tokens, 1.5 * excess + kv_tokens / 8)  # While all nearly fits, a hold saves little.
+    tokens = min(HOLD_PER_PREFILL * uncached, HOLD_PER_EXCESS * excess + of_cache)
     left = min(tokens * rank.prefill.value, longest) - max(now - work.arrived, 0)
     left = min(left, rank.demand.falls_to(SPARE_BELOW, now, rank.unread_seconds))
     evicted = rank.cache.size + (uncached + work.output * work.answers - kv_tokens) / scale
