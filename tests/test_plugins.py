@@ -124,7 +124,7 @@ def test_an_instance_replaces_its_default_and_equal_plugins_are_both_kept():
     heartbeat = Heartbeat(interval=1)
     gateway = Gateway(plugins=[heartbeat, Twin(), Twin()])
     assert [p.instance for p in gateway.plugins if p.name == "heartbeat"] == [heartbeat]
-    assert len(gateway.providers("rewrite")) == 2
+    assert gateway.providers("rewrite") == ["slots", "Twin", "Twin-3"]
 
 
 async def bare_generator(self, call):

@@ -9,7 +9,7 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from llmgate import Prefixes, hookimpl
-from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
+from llmgate.builtin.slots.ranks.prefix_cache import PrefixCache
 from llmgate.testing import SimulatedServer
 from tests.builtin.batching import BACKGROUND, pool, server, text, virtual
 
@@ -114,6 +114,18 @@ async def test_the_model_of_a_cache_forgets_when_the_server_does(cause):
         await asyncio.sleep(3)
         await test.ask(document, "No.", "Why?")
     assert seen.last["a"].cached_tokens == 0
+
+
+@virtual
+async def test_calls_leave_their_cache_when_its_server_has_stalled():
+    async with pool(server(sequences=1), server(sequences=1)) as test:
+        home = (await test.ask(document := text("document", 10_000))).on
+        long = asyncio.ensure_future(test.ask(document, "Yes.", "Go on.", max_tokens=20_000))
+        await asyncio.sleep(1)
+        calls = await asyncio.gather(*(test.ask(document, "Yes.", text(number, 1500)) for number in range(4)))
+        await long
+    assert calls[-1].on != home
+    assert calls[-1].first < 40
 
 
 @virtual

@@ -3,7 +3,7 @@
 import asyncio
 
 from llmgate import Caller
-from llmgate.builtin.slots.tokens import peers
+from llmgate.builtin.slots.ranks import peers
 from llmgate.testing import Answer, Hardware, chat_body, until
 
 BATCHING = {"kind": "vllm", "hardware": Hardware(prefill_rate=40_000, step_seconds=0.001)}

@@ -27,8 +27,8 @@ from llmgate.builtin.slots.admission import Admission, Driver
 from llmgate.builtin.slots.priority import FIELD, note_clients_field, priority_of, with_allowed_field
 from llmgate.builtin.slots.tokens.cost import Outlook
 from llmgate.builtin.slots.tokens.placement import choices
-from llmgate.builtin.slots.tokens.watch import watching
 from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
+from llmgate.builtin.slots.watch import watching
 
 NotNegative = Annotated[float, Meta(ge=0)]
 

@@ -5,7 +5,7 @@ from operator import attrgetter
 
 from llmgate import Backend
 from llmgate.builtin.slots.capacity import Capacity, ModelCapacity, SlotCapacity
-from llmgate.builtin.slots.tokens.capacity import TokenCapacity
+from llmgate.builtin.slots.ranks.capacity import TokenCapacity
 from llmgate.builtin.slots.waiter import Policy, Waiter, WaiterHeap
 
 _ORDER = attrgetter("order")

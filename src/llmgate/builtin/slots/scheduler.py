@@ -7,10 +7,10 @@ from llmgate import Backend, GatewayError, Group, NoBackendError, Retry, State, 
 from llmgate.builtin.slots.backend_queue import BackendQueue
 from llmgate.builtin.slots.eligibility import eligible_backends
 from llmgate.builtin.slots.fairness import FairOrder, QueueLimits
+from llmgate.builtin.slots.ranks.peers import Peers
+from llmgate.builtin.slots.ranks.runs import Runs
 from llmgate.builtin.slots.tokens.cost import Outlook
-from llmgate.builtin.slots.tokens.peers import Peers
 from llmgate.builtin.slots.tokens.placement import OUTPUT_WEIGHT, Choice, Placement, charge_for, cheapest
-from llmgate.builtin.slots.tokens.runs import Runs
 from llmgate.builtin.slots.waiter import BACKGROUND, SLOT, Policy, Waiter, WaiterHeap
 
 

@@ -13,7 +13,7 @@ from llmgate import Backend, Claim, GatewayError
 
 if TYPE_CHECKING:
     from llmgate.builtin.slots.backend_queue import BackendQueue
-    from llmgate.builtin.slots.tokens.work import Run, Work
+    from llmgate.builtin.slots.ranks.work import Run, Work
 
 BACKGROUND = -math.inf
 SLOT, PREFILL, MEMORY, WARM = "slot", "prefill", "memory", "warm conversations"

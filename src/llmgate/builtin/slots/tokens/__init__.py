@@ -1,1 +1,1 @@
-"""Tokens as a model of capacity, for servers that batch continuously. docs/scheduling.md explains the policy."""
+"""Where and when calls go among servers that batch continuously. docs/scheduling.md explains the policy."""

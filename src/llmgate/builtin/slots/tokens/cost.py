@@ -3,8 +3,8 @@
 from msgspec import Struct
 
 from llmgate import Prediction
-from llmgate.builtin.slots.tokens.rank import STEP_TOKENS, Rank
-from llmgate.builtin.slots.tokens.work import Work
+from llmgate.builtin.slots.ranks.rank import STEP_TOKENS, Rank
+from llmgate.builtin.slots.ranks.work import Work
 from llmgate.builtin.slots.waiter import BACKGROUND, MEMORY, WARM
 
 # The weights of the cost. A second of the call's own wait counts as 1.
@@ -56,7 +56,7 @@ def option(work: Work, rank: Rank, outlook: Outlook, slot_wait: float, weight: f
     depth = rank.cache.match(prompt)
     tokens, cached = prompt.size * scale, prompt.sizes[depth - 1] * scale if depth else 0.0
     uncached, output = tokens - cached, work.output * work.answers
-    wait, obstacle, crowding = rank.backlog(now) * seconds + ahead, "", 0.0
+    wait, obstacle, crowding = rank.wait(now) + ahead, "", 0.0
     if rank.kv_tokens and tokens < rank.kv_tokens:  # No wait would make room for a larger one.
         kept, held = rank.demand.kept, rank.context + rank.demand.kept + tokens
         crowding = min(held / rank.kv_tokens, 1) ** 4 * min(3 * kept / max(held, 1), 1)

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from msgspec import Struct
 
 from llmgate.builtin.slots.backend_queue import BackendQueue
+from llmgate.builtin.slots.ranks.rank import Rank, share_speeds
 from llmgate.builtin.slots.tokens.cost import Option, Outlook, option
 from llmgate.builtin.slots.tokens.order import WorkOrder
-from llmgate.builtin.slots.tokens.rank import Rank, share_speeds
 from llmgate.builtin.slots.waiter import BACKGROUND, MEMORY, PREFILL, SLOT, WARM, Policy, Waiter
 
 OUTPUT_WEIGHT = 2
@@ -43,9 +43,6 @@ class Placement:
         self._held: set[Waiter] = set()
         """Those that wait for warm conversations. There may be many, so they are looked at only now and then."""
         self._held_until = 0.0
-
-    def __contains__(self, waiter: Waiter) -> bool:
-        return waiter in self._queues
 
     def queues(self, waiter: Waiter) -> Sequence[BackendQueue]:
         return self._queues.get(waiter, ())

@@ -2,7 +2,7 @@
 
 import math
 
-from llmgate.builtin.slots.tokens.conversations import Turn
+from llmgate.builtin.slots.ranks.conversations import Turn
 
 _SECONDS = 30.0
 

@@ -3,13 +3,13 @@
 import math
 
 from llmgate import Load, Usage
-from llmgate.builtin.slots.tokens.conversations import Turn
-from llmgate.builtin.slots.tokens.demand import Demand
-from llmgate.builtin.slots.tokens.estimate import Ratio, share
-from llmgate.builtin.slots.tokens.pause import Pause
-from llmgate.builtin.slots.tokens.prefix_cache import PrefixCache
-from llmgate.builtin.slots.tokens.reports import Reports
-from llmgate.builtin.slots.tokens.work import Run, Work
+from llmgate.builtin.slots.ranks.conversations import Turn
+from llmgate.builtin.slots.ranks.demand import Demand
+from llmgate.builtin.slots.ranks.estimate import Ratio, share
+from llmgate.builtin.slots.ranks.pause import Pause
+from llmgate.builtin.slots.ranks.prefix_cache import PrefixCache
+from llmgate.builtin.slots.ranks.reports import Reports
+from llmgate.builtin.slots.ranks.work import Run, Work
 from llmgate.protocol import BYTES_PER_TOKEN
 
 # Guesses err towards a fast server, since that error shows at once and the other would leave it idle.
@@ -90,6 +90,13 @@ class Rank:
     def backlog(self, now: float) -> float:
         """The prompt tokens that it has yet to read."""
         return self._unread_tokens - self._progress(now) + self.unknown_waiting * self.call_tokens.value
+
+    def wait(self, now: float) -> float:
+        """The seconds until it would begin a new prompt. One that is late is expected to be as late again."""
+        late, first = 0.0, next(iter(self.unread), None)
+        if first is not None and self._watched(first) and (len(self.unread) > 1 or not first.begun):
+            late = now - self._reading_since - 2 * first.uncached * self.prefill.value - 2 * _OVERDUE_SECONDS
+        return self.backlog(now) * self.prefill.value + max(late, 0)
 
     def opens_in(self, now: float, *, background: bool = False) -> float:
         """The seconds until about one step of prefill is left. It is infinite if only a first token can tell."""
@@ -176,7 +183,7 @@ class Rank:
             return
         self.kv_tokens = load.kv_tokens
         if before is not None and before.computed is not None and load.computed is not None:
-            self._explain(load.computed - before.computed, now)
+            self._note_computed(load.computed - before.computed, now)
         known = sum(run.work.answers for run in self.runs if run.sent < asked)
         unknown = max(load.running + load.waiting - sum(run.work.answers for run in self.runs), 0)
         self.unknown_waiting = min(unknown, load.waiting)
@@ -213,7 +220,7 @@ class Rank:
                 begun, run.begun = run, True
         return memory
 
-    def _explain(self, computed: float, now: float) -> None:
+    def _note_computed(self, computed: float, now: float) -> None:
         """What it computed beyond our prediction has taken room in its cache, whoever caused it."""
         if computed < 0:  # It has restarted.
             return self.forget_cache()

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from llmgate import Prefixes
-from llmgate.builtin.slots.tokens.conversations import Turn
-from llmgate.builtin.slots.tokens.prefix_cache import Node
+from llmgate.builtin.slots.ranks.conversations import Turn
+from llmgate.builtin.slots.ranks.prefix_cache import Node
 
 if TYPE_CHECKING:
-    from llmgate.builtin.slots.tokens.rank import Rank
+    from llmgate.builtin.slots.ranks.rank import Rank
 
 
 class Work(Struct, eq=False):

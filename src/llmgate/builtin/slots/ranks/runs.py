@@ -3,9 +3,9 @@
 from cachetools import LRUCache
 
 from llmgate import Call, Prefixes, Usage
-from llmgate.builtin.slots.tokens.conversations import Conversations
-from llmgate.builtin.slots.tokens.estimate import Ratio
-from llmgate.builtin.slots.tokens.work import Run, Work
+from llmgate.builtin.slots.ranks.conversations import Conversations
+from llmgate.builtin.slots.ranks.estimate import Ratio
+from llmgate.builtin.slots.ranks.work import Run, Work
 from llmgate.protocol import BYTES_PER_TOKEN
 
 _OUTPUT_GUESS = 256.0

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llmgate import Load
-from llmgate.builtin.slots.tokens.rank import Rank
-from llmgate.builtin.slots.tokens.work import Work
+from llmgate.builtin.slots.ranks.rank import Rank
+from llmgate.builtin.slots.ranks.work import Work
 
 
 class TokenCapacity:

@@ -10,9 +10,9 @@ import msgspec
 from msgspec import Struct
 
 from llmgate import Broadcast, Prefixes, Usage
-from llmgate.builtin.slots.tokens.rank import Rank
-from llmgate.builtin.slots.tokens.runs import Runs
-from llmgate.builtin.slots.tokens.work import Run, Work
+from llmgate.builtin.slots.ranks.rank import Rank
+from llmgate.builtin.slots.ranks.runs import Runs
+from llmgate.builtin.slots.ranks.work import Run, Work
 from llmgate.builtin.slots.waiter import BACKGROUND
 
 logger = logging.getLogger("llmgate")

@@ -3,7 +3,7 @@
 from collections import deque
 
 from llmgate import Load
-from llmgate.builtin.slots.tokens.work import Run
+from llmgate.builtin.slots.ranks.work import Run
 
 _CHANGES_TO_SHOW_A_CALL, _SECONDS_TO_SHOW_A_CALL = 3, 10.0
 _MEMORY = 0.8

@@ -8,7 +8,7 @@ from collections import OrderedDict
 from msgspec import Struct
 
 from llmgate import Prefixes
-from llmgate.builtin.slots.tokens.conversations import Turn
+from llmgate.builtin.slots.ranks.conversations import Turn
 
 
 class Node(Struct, eq=False):

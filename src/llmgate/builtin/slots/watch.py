@@ -9,8 +9,8 @@ from time import monotonic
 from anyio import move_on_after
 
 from llmgate import Backend, BackendError, Gateway, Load, Probe, State, fan_out
+from llmgate.builtin.slots.ranks.rank import Rank
 from llmgate.builtin.slots.scheduler import Scheduler
-from llmgate.builtin.slots.tokens.rank import Rank
 from llmgate.builtin.slots.tokens.review import review
 
 logger = logging.getLogger("llmgate")

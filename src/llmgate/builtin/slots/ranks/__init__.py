@@ -1,0 +1,1 @@
+"""What is believed of each server that batches continuously: its cache, its load, its speed and its calls."""
