@@ -1,25 +1,22 @@
 import json
-from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from llmgate import HintStore
-from llmgate_redis.client import Client, Operation
+from llmgate_redis.client import Client
+from llmgate_redis.feed import Feed
 
 _MAX_KEYS_SENT = 64  # A long conversation's earlier keys went with its earlier turns.
-_MAX_UNSENT = 1000
-_KEPT_FOR_NEW_WORKERS = 5000
+_KEPT_FOR_NEW_WORKERS, _KEPT_SECONDS = 5000, 86400
+
+_Hint = tuple[Sequence[int], str, float]
 
 
-class RedisHints:
+class RedisHints(Feed[_Hint]):
     """A `HintStore`. Reads are from memory. Writes are sent with the next batch, and reach every worker's memory."""
 
     def __init__(self, client: Client, local: HintStore) -> None:
-        self._client = client
+        super().__init__(client, "hints", _KEPT_FOR_NEW_WORKERS, _KEPT_SECONDS)
         self._local = local
-        self._unsent: deque[tuple[Sequence[int], str, float]] = deque(maxlen=_MAX_UNSENT)
-        self._loaded = False
-        client.sources.append(self.changes)
-        client.listeners["hints"] = self._on_message
 
     def get(self, key: int) -> Mapping[str, float] | None:
         return self._local.get(key)
@@ -28,24 +25,9 @@ class RedisHints:
         self._local.put(keys, backend, stamp)
         self._unsent.append((keys[-_MAX_KEYS_SENT:], backend, stamp))
 
-    def changes(self, resync: bool) -> Iterable[Operation]:
-        if not self._loaded:
-            yield Operation(("recent_hints",), self._load_recent)
-        if self._unsent:
-            # As text, because Lua would round a 64-bit key.
-            hints = [json.dumps(hint) for hint in self._unsent]
-            self._unsent.clear()
-            yield Operation(("hints", hints, _KEPT_FOR_NEW_WORKERS))
+    def _line(self, item: _Hint) -> str:
+        return json.dumps(item)  # As text, because Lua would round a 64-bit key.
 
-    def _load_recent(self, hints: list[bytes]) -> None:
-        self._loaded = True
-        self._store(hints)
-
-    def _on_message(self, message: bytes) -> None:
-        sender, *hints = message.split(b"\n")
-        if sender.decode() != self._client.worker:
-            self._store(hints)
-
-    def _store(self, hints: list[bytes]) -> None:
-        for hint in hints:
-            self._local.put(*json.loads(hint))
+    def _receive(self, lines: list[bytes]) -> None:
+        for line in lines:
+            self._local.put(*json.loads(line))
