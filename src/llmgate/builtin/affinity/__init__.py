@@ -62,28 +62,28 @@ class Affinity:
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
-        claim, by_tokens = call.claim, len([backend for backend in backends if backend.token_scheduled])
+        claim, by_tokens = call.claim, any(backend.token_scheduled for backend in backends)
         if (len(backends) == 1 and not by_tokens) or not call.route.operation.has_prompt:
             return backends
         hints, routing = call.gateway.stores.hints, self._routing(call)
         claim.prefixes = routing.prefixes
         if len(backends) == 1 or claim.started:  # The later parts of a call are meant to spread.
             return backends
+        stamps = None if routing.session is None else hints.get(routing.session)
+        home = max(stamps, key=stamps.__getitem__) if stamps else None
         if (
             by_tokens
             and claim.slots
             and not claim.keep_order
             and all(b.token_scheduled for b in without_overflow(backends))
         ):
-            if routing.session is not None and (stamps := hints.get(routing.session)):
-                home = max(stamps, key=stamps.__getitem__)
+            if home is not None:
                 claim.savings[home] = claim.savings.get(home, 0) + _SESSION_SECONDS
                 claim.reasons[home] = "has the session"
             return backends
         prompt = routing.prompt
         routing.matches = matches = self._matches(hints, prompt, backends)
-        if routing.session is not None and (stamps := hints.get(routing.session)):
-            home = max(stamps, key=stamps.__getitem__)
+        if home is not None:
             there = [backend for backend in backends if backend.name == home]
             known = max(prompt.preamble, matches[home].depth if home in matches else 0)
             # A key that many conversations share says less than the prompt itself does.

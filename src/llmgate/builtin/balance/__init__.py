@@ -33,15 +33,12 @@ class Balance:
             return backends
         turn, model = self._turns.get, call.model
         if self._strategy == "capacity" and call.claim.slots:
-            loads = {}
+            loads, slowdowns = {}, self._speeds.slowdowns(model)
             for b in backends:  # A loop, since a key function and `slots_for` would be two calls for each.
                 slots = b.slots_for(model) if b.on_demand else b.slots
-                loads[b] = b.in_flight / ((slots or NOMINAL_SLOTS) * b.weight), turn(b, 0)
-            for name, slowdown in (self._speeds.slowdowns(model) or {}).items():
-                for b in (b for b in backends if b.name == name):
-                    # A call there takes as long as this many calls in a row on the fastest.
-                    calls = (b.in_flight + 1) * slowdown - 1
-                    loads[b] = calls / ((b.slots_for(model) or NOMINAL_SLOTS) * b.weight), turn(b, 0)
+                # A call on a slow backend takes as long as several in a row on the fastest.
+                calls = (b.in_flight + 1) * slowdowns.get(b.name, 1) - 1 if slowdowns else b.in_flight
+                loads[b] = calls / ((slots or NOMINAL_SLOTS) * b.weight), turn(b, 0)
             ranked = sorted(loads, key=loads.__getitem__)
         else:
             call.claim.keep_order = self._strategy != "capacity"
