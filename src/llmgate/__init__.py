@@ -16,12 +16,15 @@ from llmgate.gateway import Gateway
 from llmgate.headers import Headers
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.specs import Stage, hookimpl
+from llmgate.protocol.messages import Message
+from llmgate.protocol.parts import Part
 from llmgate.record import Attempt, Record, Usage
 from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
 from llmgate.server.middleware import GatewayMiddleware
 from llmgate.server.request import read_json
 from llmgate.stores import Broadcast, HintStore, Hold, MemoStore, Quota, RateStore, SlotStore
+from llmgate.stores.memory import LocalMemos
 from llmgate.upstream.transports.base import Transport, UpstreamRequest, UpstreamResponse
 
 __version__ = "0.1.0"
@@ -29,9 +32,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Attempt", "Backend", "BackendError", "Broadcast", "Call", "CallNext", "Caller", "Candidates", "Claim", "Client",
     "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group", "Headers",
-    "HintStore", "Hold", "Lease", "Limits", "Load", "MemoStore", "ModelRoute", "NoBackendError", "Once", "Pool",
-    "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply", "Replying", "Retry", "Seconds",
-    "ServerKind", "SlotStore", "Stage", "State", "Transport", "UpstreamRequest", "UpstreamResponse", "Usage",
-    "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable", "read_json", "read_toml",
-    "without_overflow",
+    "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
+    "NoBackendError", "Once", "Part", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record",
+    "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Transport",
+    "UpstreamRequest", "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out", "hookimpl",
+    "invalid", "printable", "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

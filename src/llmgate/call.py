@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from llmgate.claim import Claim, Lease
 from llmgate.headers import NO_HEADERS, Headers
 from llmgate.protocol import jsontext
-from llmgate.protocol.body import Body
+from llmgate.protocol.body import Body, JsonBody
+from llmgate.protocol.messages import Message, read_messages, write_messages
 from llmgate.record import Record, Usage
 from llmgate.reply import Reply
 from llmgate.routes import ModelRoute
@@ -166,6 +167,20 @@ class Call(Struct, frozen=True, eq=False):
     def json(self) -> Any:
         """The whole JSON body, decoded afresh."""
         return jsontext.loads(self.body.raw)
+
+    def messages(self) -> list[Message]:
+        """Its prompt in any dialect, decoded afresh. Edit the list and its parts, and pass it to `with_messages`."""
+        return read_messages(self.route.operation, self.body)
+
+    def with_messages(self, messages: Sequence[Message]) -> Call:
+        changes = write_messages(self.route.operation, self.body, messages)
+        return self.with_fields(**changes) if changes else self
+
+    def with_request(self, route: ModelRoute, body: Mapping[str, Any]) -> Call:
+        """Sends another body to another of the backend's routes. Whoever does so must translate the answer."""
+        raw = jsontext.encode({"model": self.record.requested_model, **body})
+        stream, path = bool(body.get("stream", route.streams)), self.path if route.gated else route.backend_path
+        return replace(self, route=route, path=path, query=b"", body=JsonBody(raw), stream=stream, added_cap=None)
 
     def with_model(self, model: str) -> Call:
         """Asks the pool for another model. The reply still shows `requested_model`."""

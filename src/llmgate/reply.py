@@ -8,7 +8,10 @@ from msgspec.structs import replace
 
 from llmgate.headers import Headers
 from llmgate.protocol import jsontext
+from llmgate.protocol.dialects.base import Dialect
+from llmgate.protocol.editor import Editor, Unit
 from llmgate.protocol.events import SSE, Event
+from llmgate.protocol.parts import Edit, edit_answer
 
 if TYPE_CHECKING:
     from llmgate.backends.backend import Backend
@@ -55,6 +58,20 @@ class Reply(Struct, frozen=True, eq=False):
         headers = self.headers | {"content-type": SSE} if self.stream is None else self.headers
         return replace(self, headers=headers, body=b"", stream=_batches(events))
 
+    def with_stream(self, batches: AsyncIterator[Sequence[Event]], content_type: str = SSE) -> Reply:
+        """As `with_events`, but each batch of events is written at once."""
+        return replace(self, headers=self.headers | {"content-type": content_type}, body=b"", stream=batches)
+
+    def edited(self, dialect: Dialect, edit: Edit, unit: Unit = "line") -> Reply:
+        """Passes each part to `edit`, which may change it or raise. A stream's text comes in whole units."""
+        if self.stream is not None:
+            return replace(self, stream=_edited(self.stream, dialect.editor(edit, unit)))
+        try:
+            answer = self.json()
+        except ValueError:
+            return self  # Audio, or an image.
+        return self.with_json(answer) if edit_answer(answer, edit) else self
+
     def with_headers(self, headers: Mapping[str, str]) -> Reply:
         return replace(self, headers=self.headers | headers)
 
@@ -69,3 +86,9 @@ async def _batches(events: Iterable[Event] | AsyncIterable[Event]) -> AsyncItera
     else:
         for event in events:
             yield (event,)
+
+
+async def _edited(stream: AsyncIterator[Sequence[Event]], editor: Editor) -> AsyncIterator[Sequence[Event]]:
+    async for batch in stream:
+        if events := [edited for event in batch for edited in editor.feed(event)]:
+            yield events

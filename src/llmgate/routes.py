@@ -65,6 +65,7 @@ MODEL_ROUTES = (
     ModelRoute("/v1/embeddings", "embeddings"),
     ModelRoute("/v1/rerank", "rerank"),
     ModelRoute("/v1/responses", "responses", RESPONSES),
+    ModelRoute("/v1/responses/compact", "responses", RESPONSES),
     ModelRoute("/v1/messages", "messages", ANTHROPIC),
     ModelRoute("/v1/audio/speech", "speech"),
     ModelRoute("/v1/audio/transcriptions", "transcriptions", body="form"),

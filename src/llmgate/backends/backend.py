@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 from msgspec import Meta
 
-from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED
+from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED, kind_at
 from llmgate.backends.load import Load
 from llmgate.config.settings import Count, Seconds, Settings
 from llmgate.config.validation import check_options, checked, parameters
@@ -105,6 +105,7 @@ class Backend:
         self.owner = owner
         self.members = dict(members or {})
 
+        kind = kind or kind_at(self.address.host)
         given = {"kind": kind, "models": models, "slots": slots, "context": context, "max_models": max_models}
         self.stated = {option: value for option, value in given.items() if value is not None}
         """What the operator said, which nothing that is learned may replace."""
@@ -157,9 +158,11 @@ class Backend:
         queries = dict(self.address.query) | dict(query or {})
         hidden = [api_key or "", *(self.address.login or ()), *(headers or {}).values(), *queries.values()]
         timeouts = {"connect": connect_timeout, "first_byte": first_byte_timeout, "silence": silence_timeout}
+        key = header_value(api_key or "")
         self.target = Target(
             address=self.address,
-            headers=_credentials(api_key, self.address.login) | Headers.of(headers or {}).raw,
+            headers=_basic_login(None if key else self.address.login) | Headers.of(headers or {}).raw,
+            key=key,
             query=urlencode(queries),
             secrets=sorted({w for text in hidden for w in text.split() if len(w) >= 8}, key=lambda w: (-len(w), w)),
             timeouts={name: seconds for name, seconds in timeouts.items() if seconds is not None},
@@ -250,7 +253,7 @@ class Backend:
         ours, theirs = self.target, other.target
         if not (isinstance(ours.transport, str) and isinstance(theirs.transport, str)):
             return self.name == other.name and ours.transport == theirs.transport
-        if same_credentials and (ours.headers, ours.query) != (theirs.headers, theirs.query):
+        if same_credentials and (ours.key, ours.headers, ours.query) != (theirs.key, theirs.headers, theirs.query):
             return False
         return (str(ours.address), ours.socket, ours.app) == (str(theirs.address), theirs.socket, theirs.app)
 
@@ -298,7 +301,5 @@ def make_backends(entries: Iterable[Backend | str | Mapping[str, Any]], director
     return list(backends.values())
 
 
-def _credentials(api_key: str | None, login: tuple[str, str] | None) -> dict[bytes, bytes]:
-    if api_key and api_key.strip():
-        return {b"authorization": b"Bearer " + header_value(api_key)}
+def _basic_login(login: tuple[str, str] | None) -> dict[bytes, bytes]:
     return {b"authorization": b"Basic " + b64encode(":".join(login).encode())} if login else {}

@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from time import monotonic
@@ -27,6 +27,7 @@ from llmgate.upstream.client import UpstreamClient
 
 logger = logging.getLogger("llmgate")
 
+Translator = Callable[[Backend, ModelRoute], bool]
 LONGEST_DISCOVERY = 10.0
 _MISSING_SECONDS = 30.0
 _MOST_MISSING = 64
@@ -55,7 +56,7 @@ class Pool:
         self._serving: dict[tuple[str, str, str], list[Backend]] = {}
         self._watchers: dict[Callable[[Backend], None], None] = {}
         self._closing = BackgroundTasks()
-        self.configure(Timeouts(), BUILT_IN)
+        self.configure(Timeouts(), BUILT_IN, ())
 
     def __iter__(self) -> Iterator[Backend]:
         return iter(list(self._upstreams))
@@ -177,13 +178,20 @@ class Pool:
                 names += [alias for alias, listed in backend.aliases.items() if listed == theirs]
         return list(dict.fromkeys([*names, model]))
 
+    def offers(self, backend: Backend, route: ModelRoute) -> bool:
+        """Whether a backend can serve a route's calls, itself or through a plugin that translates them."""
+        return backend.has_route(route) or self.translates(backend, route)
+
+    def translates(self, backend: Backend, route: ModelRoute) -> bool:
+        return any(translates(backend, route) for translates in self._translators)
+
     def serving(self, model: str, route: ModelRoute) -> list[Backend]:
         """The live backends that have this model (or any, for "") on this route. Do not change the list."""
         key = (model, route.path, route.name)
         found = self._serving.get(key)
         if found is None:
-            found = [b for b in self._upstreams if b.live and b.has_route(route) and (not model or b.serves(model))]
-            if having := [backend for backend in found if not backend.lacks(route.backend_path)]:
+            found = [b for b in self._upstreams if b.live and (not model or b.serves(model)) and self.offers(b, route)]
+            if having := [b for b in found if not b.lacks(route.backend_path) or self.translates(b, route)]:
                 found = having  # Only a preference, since the 404 may have come from a proxy during an upgrade.
             if found and route.gated and not any(b.lacks(route.backend_path) for b in self._upstreams):
                 # Clients choose the other keys, without bound.
@@ -222,7 +230,8 @@ class Pool:
         backend.missing_paths = dict([*kept, (path, monotonic() + _MISSING_SECONDS)])
         self._serving.clear()
 
-    def configure(self, timeouts: Timeouts, kinds: Mapping[str, ServerKind]) -> None:
+    def configure(self, timeouts: Timeouts, kinds: Mapping[str, ServerKind], translators: Sequence[Translator]) -> None:
+        self._translators = translators
         self._timeouts, self.kinds, self.wordings = timeouts, kinds, all_wordings(kinds.values())
         self.unsupported: dict[str, set[str]] = {}
         """For each path, the fields that some kind of server would silently leave out."""
@@ -257,7 +266,8 @@ class Pool:
 
     def _client(self, backend: Backend, like: Backend) -> UpstreamClient:
         check_kind(like, self.kinds)
-        return UpstreamClient(like.target, self._timeouts, functools.partial(self.restarts.suspect, backend))
+        target = self.kinds.get(str(like.stated.get("kind")), UNRECOGNISED).reached_by(like.target)
+        return UpstreamClient(target, self._timeouts, functools.partial(self.restarts.suspect, backend))
 
     def _resolve_kind(self, backend: Backend) -> None:
         backend.server_kind = self.kinds.get(backend.kind or "", UNRECOGNISED)

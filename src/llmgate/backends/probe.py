@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from llmgate.backends.backend import Backend
     from llmgate.backends.kinds.base import ServerKind
     from llmgate.backends.pool import Pool
+
+_MOST_PAGES = 100
 
 
 class Probe(Struct, eq=False):
@@ -69,6 +71,18 @@ class Probe(Struct, eq=False):
     async def get(self, path: str, json: Json | None = None) -> Json:
         """The JSON from a route that the server may lack, or else an empty dict."""
         return _json(await self.pool.fetch(self.backend, path, json, timeout=self.timeout))
+
+    async def pages(self, path: str, after: Callable[[Json], str | None], key_header: str | None = None) -> list[Json]:
+        """Each page of a list. `after` gives what to add to `path` for the next one, or None on the last."""
+        pages: list[Json] = []
+        more: str | None = ""
+        while more is not None and len(pages) < _MOST_PAGES:
+            reply = await self.pool.upstream(self.backend).client.fetch(path + more, None, self.timeout, key_header)
+            if pages and reply.status != 200:  # Half a list would make the other models vanish.
+                raise BackendError(Failure.MISCONFIGURED, f"it answered {reply.status} for a page of its models")
+            pages.append(_json(reply))
+            more = after(pages[-1])
+        return pages
 
     async def _reply(self, path: str) -> Reply:
         reply = await self.pool.fetch(self.backend, path, timeout=self.timeout)

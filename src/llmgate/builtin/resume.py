@@ -1,4 +1,4 @@
-"""Continues a chat stream on another backend when its own dies in the middle."""
+"""Continues a stream on another backend when its own dies in the middle."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -18,9 +18,22 @@ from llmgate import (
     Usage,
     checked,
     hookimpl,
+    invalid,
 )
-from llmgate.protocol import CHAT, DONE, Event, choices_of, usage_object
+from llmgate.protocol import (
+    CHAT,
+    DONE,
+    MESSAGE,
+    OLLAMA_CHAT,
+    OLLAMA_GENERATE,
+    RESPONSE,
+    Dialect,
+    Event,
+    choices_of,
+    usage_object,
+)
 
+_TRANSLATED = (MESSAGE, RESPONSE, OLLAMA_CHAT, OLLAMA_GENERATE)
 _CONSTRAINTS = (
     *("grammar", "json_schema", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
     *("guided_grammar", "echo"),
@@ -28,7 +41,7 @@ _CONSTRAINTS = (
 
 
 class Resume:
-    """Continues an interrupted answer from the text already sent."""
+    """Continues an interrupted answer from the text already sent. Servers can do that only in chat."""
 
     stage = Stage.RESUME
 
@@ -38,14 +51,17 @@ class Resume:
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        if not call.stream or call.route.operation is not CHAT or not _plain(call):
-            return call_next(call)
-        return self._resumable(call, call_next)
+        operation = call.route.operation
+        if call.stream and (operation in _TRANSLATED or (operation is CHAT and _plain(call))):
+            return self._resumable(call, call_next)
+        return call_next(call)
 
     @hookimpl
     def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
-        answer: _Answer | None = call.notes.get("resume")
-        return [b for b in backends if b.server_kind.continuation_fields is not None] if answer else backends
+        if (answer := call.notes.get("resume")) is None:
+            return backends
+        in_chat = [b for b in backends if call.route.operation is CHAT or call.gateway.pool.translates(b, call.route)]
+        return [b for b in in_chat if not answer.given or b.server_kind.continuation_fields is not None]
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
@@ -56,13 +72,16 @@ class Resume:
     async def _continuing(
         self, call: Call, backend: Backend, call_next: CallNext, answer: "_Answer"
     ) -> AsyncIterator[Reply]:
-        await answer.count_tokens(call, backend)
-        fields: dict[str, Any] = {name: max(limit - answer.tokens, 1) for name, limit in _limits(call).items()}
-        if type(least := call.get("min_tokens")) is int:
-            fields["min_tokens"] = min([max(least - answer.tokens, 0), *fields.values()])
-        fields |= backend.server_kind.continuation_fields or {}
-        async with call_next(call.with_fields(**fields)) as reply:
-            yield reply
+        """Here the call is in chat, whatever the client speaks."""
+        if answer.at_limit(call):
+            yield Reply.of_events(answer.cut_off(call))
+            return
+        if answer.given:
+            if call.route.operation is not CHAT or not _plain(call):
+                raise invalid("An answer that is constrained cannot be continued.")
+            call = await answer.continuation(call, backend)
+        async with call_next(call) as reply:
+            yield reply if reply.stream is None else reply.with_events(answer.joined(e) async for e in reply.events())
 
     @asynccontextmanager
     async def _resumable(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
@@ -73,25 +92,26 @@ class Resume:
     async def _events(
         self, call: Call, call_next: CallNext, held: AsyncExitStack, reply: Reply
     ) -> AsyncIterator[Event]:
-        answer = _Answer()
+        answer = _Answer(call.route.dialect)
         if reply.attempt is not None and reply.attempt.model != call.model:
             call = call.as_fallback(reply.attempt.model)
         for resumes_left in range(self._resumes, -1, -1):
             try:
                 async for event in reply.events():
-                    yield answer.passing(event)
+                    answer.note_sent(event)
+                    yield event
                 return
             except BackendError as error:
                 if not (resumes_left and answer.continuable and Retry.OTHER_BACKEND in error.retry and error.backend):
                     raise
                 await held.aclose()
-                if answer.at_limit(call):
+                if call.route.operation is CHAT and answer.at_limit(call):  # That needs no backend.
                     for event in answer.cut_off(call):
                         yield event
                     return
                 call = call.with_claim(started=True, avoid=call.claim.avoid | {error.backend.name})
                 try:
-                    reply = await held.enter_async_context(call_next(answer.continuation(call)))
+                    reply = await held.enter_async_context(call_next(answer.resumed(call)))
                 except GatewayError:
                     raise error from None
                 if reply.stream is None or (reply.attempt is not None and reply.attempt.model != call.model):
@@ -102,79 +122,85 @@ class Resume:
 class _Answer:
     """What the client has been sent so far."""
 
-    def __init__(self) -> None:
-        self.head: dict[str, Any] = {}
+    def __init__(self, dialect: Dialect) -> None:
         self.continuable = True
-        self.tokens = 0
-        """How many of the answer's tokens the current backend was given as prompt."""
+        self.given = ""
+        """The text that the current backend goes on from."""
+        self._dialect = dialect
+        self._head: dict[str, Any] = {}
+        self._tokens = 0
         self._pieces: list[str] = []
-        self._given = ""
-        self._resumed = False
+        self._opening: list[Event] = []
+        self._last = Event(b"")
         self._owed_space = ""
 
-    def passing(self, event: Event) -> Event:
-        chunk = event.json()
-        if chunk is None:
-            return event
-        self.head = self.head or {key: chunk[key] for key in ("id", "object", "created", "model") if key in chunk}
-        for choice in choices_of(chunk):
-            delta = choice.get("delta") or {}
-            if self._resumed:
-                delta.pop("role", None)
-                if self._owed_space and delta.get("content"):
-                    delta["content"] = self._without_repeated_space(delta["content"])
-            if delta.get("content") and isinstance(delta["content"], str):
-                self._pieces.append(delta["content"])
-            # Tool calls and reasoning cannot be handed to another server as the start of its answer.
-            if choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role", "content"}):
-                self.continuable = False
-        if not self._resumed:
-            return event
-        if usage := chunk.get("usage"):
-            prompt = usage.get("prompt_tokens", 0) - self.tokens
-            cached = min((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0, prompt)
-            whole = Usage(prompt, usage.get("completion_tokens", 0) + self.tokens, cached)
-            chunk["usage"] = usage_object(whole, [usage])
-        chunk.pop("timings", None)  # They describe only the second half.
-        return event.with_data(chunk | self.head)
+    def note_sent(self, event: Event) -> None:
+        if not self.continuable or (data := event.json()) is None:
+            return
+        self._head = self._head or {key: data[key] for key in ("id", "object", "created", "model") if key in data}
+        # Tool calls and reasoning cannot be handed to another server as the start of its answer.
+        self.continuable, self._last = (text := self._dialect.text_in(data)) is not None, event
+        if text:
+            self._pieces.append(text)
+        elif not self._pieces:
+            self._opening.append(event)
+
+    def resumed(self, call: Call) -> Call:
+        # Templates trim a message, and a tokeniser wants the space with the next word anyway.
+        text = "".join(self._pieces)
+        self.given = text.rstrip()
+        self._owed_space = text[len(self.given) :]
+        return call.with_notes(resume=self, continues=([*self._opening, self._last], text))
 
     def at_limit(self, call: Call) -> bool:
         return any(limit <= len(self._pieces) for limit in _limits(call).values())
 
     def cut_off(self, call: Call) -> Iterator[Event]:
         """The end of a stream whose server died after its last token."""
-        yield Event.sse(self.head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
+        yield Event.sse(self._head | {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]})
         if call.wants_usage:
             prompt = next((attempt.usage.prompt_tokens for attempt in call.record.attempts if attempt.first_event), 0)
-            yield Event.sse(
-                self.head | {"choices": [], "usage": usage_object(Usage(prompt, len(self._pieces), 0, True))}
-            )
+            usage = usage_object(Usage(prompt, len(self._pieces), 0, True))
+            yield Event.sse(self._head | {"choices": [], "usage": usage})
         yield DONE
 
-    def continuation(self, call: Call) -> Call:
-        # Templates trim a message, and a tokeniser wants the space with the next word anyway.
-        text = "".join(self._pieces)
-        self._given = text.rstrip()
-        self._owed_space, self._resumed = text[len(self._given) :], True
-        if not self._given:
-            return call
+    async def continuation(self, call: Call, backend: Backend) -> Call:
+        self._tokens = tokens = await self._count_tokens(call, backend)
+        fields: dict[str, Any] = {name: max(limit - tokens, 1) for name, limit in _limits(call).items()}
+        if type(least := call.get("min_tokens")) is int:
+            fields["min_tokens"] = min([max(least - tokens, 0), *fields.values()])
         messages = call.get("messages")
-        last = messages[-1]
-        if last.get("role") == "assistant":  # The client had begun the answer itself.
+        if (last := messages[-1]).get("role") == "assistant":  # The client had begun the answer itself.
             content: Any = last.get("content") or ""
-            part = {"type": "text", "text": self._given}
-            last["content"] = content + self._given if isinstance(content, str) else [*content, part]
+            part = {"type": "text", "text": self.given}
+            last["content"] = content + self.given if isinstance(content, str) else [*content, part]
         else:
-            messages.append({"role": "assistant", "content": self._given})
-        return call.with_fields(messages=messages).with_notes(resume=self)
+            messages.append({"role": "assistant", "content": self.given})
+        return call.with_fields(messages=messages, **fields, **backend.server_kind.continuation_fields or {})
 
-    async def count_tokens(self, call: Call, backend: Backend) -> None:
+    def joined(self, event: Event) -> Event:
+        """A chunk of the continuation, as if the first server had sent it."""
+        if (chunk := event.json()) is None:
+            return event
+        for choice in choices_of(chunk):
+            (delta := choice.get("delta") or {}).pop("role", None)
+            if self._owed_space and delta.get("content"):
+                delta["content"] = self._without_repeated_space(delta["content"])
+        if usage := chunk.get("usage"):
+            prompt = usage.get("prompt_tokens", 0) - self._tokens
+            cached = min((usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0, prompt)
+            whole = Usage(prompt, usage.get("completion_tokens", 0) + self._tokens, cached)
+            chunk["usage"] = usage_object(whole, [usage])
+        chunk.pop("timings", None)  # They describe only the second half.
+        return event.with_data(chunk | self._head)
+
+    async def _count_tokens(self, call: Call, backend: Backend) -> int:
         """A chunk is usually one token, but only the server's tokeniser can say."""
-        self.tokens = len(self._pieces)
         field = backend.server_kind.tokenize_field
-        request = {"model": backend.models.get(call.model, call.model), field: self._given, "add_special_tokens": False}
+        request = {"model": backend.models.get(call.model, call.model), field: self.given, "add_special_tokens": False}
         with suppress(BackendError, ValueError, LookupError, TypeError):
-            self.tokens = len((await call.gateway.pool.fetch(backend, "/tokenize", request)).json()["tokens"])
+            return len((await call.gateway.pool.fetch(backend, "/tokenize", request)).json()["tokens"])
+        return len(self._pieces)
 
     def _without_repeated_space(self, content: str) -> str:
         while self._owed_space and content[:1] == self._owed_space[0]:

@@ -96,8 +96,8 @@ class Candidates(list[Backend]):
         call, pool = self._call, self._call.gateway.pool
         name = call.requested_model[:200]
         having = [backend for backend in pool if not call.model or backend.serves(call.model)]
-        if any(backend.has_route(call.route) for backend in having):
-            if any(backend.live and backend.has_route(call.route) for backend in having):
+        if offering := [backend for backend in having if pool.offers(backend, call.route)]:
+            if any(backend.live for backend in offering):
                 return GatewayError(403, "Name a model that this caller may use.", code="model_not_allowed")
             states = ", ".join(sorted({str(backend.state) for backend in having}))
             return NoBackendError(f"No backend{f' for {name!r}' if name else ''} is live ({states}).")
@@ -110,6 +110,8 @@ class Candidates(list[Backend]):
 
 
 def _unsupported(backend: Backend, call: Call) -> Collection[str]:
+    if call.gateway.pool.translates(backend, call.route):
+        return ()  # The plugin that translates decides.
     return backend.server_kind.unsupported_fields.get(call.route.backend_path, ())
 
 

@@ -19,7 +19,7 @@ from llmgate.protocol import Json
 GROUP = "llmgate.plugins"
 DEFAULTS = (
     *("health", "balance", "affinity", "slots", "failover", "heartbeat", "fanout"),
-    *("followups", "ollama", "log", "metrics", "status", "admin"),
+    *("followups", "responses", "translate", "repair", "ollama", "log", "metrics", "status", "admin"),
 )
 
 

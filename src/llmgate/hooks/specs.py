@@ -97,6 +97,10 @@ class Hooks(Protocol):
         """Returns kinds of server to add. One with a built-in kind's name replaces it."""
 
     @hookspec
+    def translates(self, backend: Backend, route: ModelRoute) -> bool:
+        """Says that its `attempt` can serve this route's calls through another of the backend's routes."""
+
+    @hookspec
     def status(self) -> Mapping[str, Any]:
         """Returns plain data for the status page and command."""
 

@@ -65,5 +65,7 @@ def _check_hook(plugin: str, hook: str, function: Callable[..., Any], marks: dic
     if hook in _MANAGERS and (is_async or inspect.isgeneratorfunction(function)):
         fix = "Make it an `async def` that yields, with @asynccontextmanager below @hookimpl."
         raise ConfigError(f"{where}: {hook} must return an async context manager. {fix}")
+    if hook == "translates" and is_async:
+        raise ConfigError(f"{where}: {hook} must answer at once. Make it a plain `def`.")
     if hook in _SYNCHRONOUS and is_async:
         raise ConfigError(f"{where}: {hook} runs before there is an event loop. Make it a plain `def`.")

@@ -61,7 +61,7 @@ class Runner:
             starting = [plugin for plugin in new.plugins if plugin not in old.plugins]
             stopping = [plugin.instance for plugin in old.plugins if plugin not in new.plugins]
             try:
-                self._pool.configure(old.settings.timeouts, old.kinds | new.kinds)
+                self._pool.configure(old.settings.timeouts, old.kinds | new.kinds, old.translators)
                 with self._pool.owners.replacing([old, *stopping], [new, *(plugin.instance for plugin in starting)]):
                     self._pool.sync(new, backends)
                     await self._lifespans.start(self._gateway, new)
@@ -109,7 +109,7 @@ class Runner:
         self.app = HttpApp(
             gateway, new.settings, new.router, new.chain, new.calls, self._watches, self.background, self._memory
         )
-        self._pool.configure(new.settings.timeouts, new.kinds)
+        self._pool.configure(new.settings.timeouts, new.kinds, new.translators)
 
     async def _retire(self, old: Snapshot) -> None:
         await old.calls.idle()

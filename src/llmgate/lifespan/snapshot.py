@@ -71,6 +71,7 @@ class Snapshot:
             with as_config_error(step, "server_kinds"):
                 self.kinds |= {kind.name: kind for kind in step.listed("server_kinds", ServerKind, step.run())}
         self.kinds |= {name: kind for name, kind in BUILT_IN.items() if name not in self.kinds}
+        self.translators = [step.run for step in self.chain.steps["translates"]]
         self.calls = InFlight()
 
         for step in self.chain.steps["validate"]:

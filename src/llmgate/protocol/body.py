@@ -50,6 +50,10 @@ class Body:
         """Its fields that have one of these names in any letter case, which is how Ollama reads them."""
         return [name for name in names if name in self]
 
+    def names(self) -> list[str]:
+        """The names of its fields."""
+        return []
+
     def tokens(self) -> int:
         """A guess at its size as a prompt."""
         return estimate.tokens(len(self.raw))
@@ -147,6 +151,9 @@ class JsonBody(Body):
 
     def spellings(self, names: Sequence[str]) -> list[str]:
         return [name for name in self._fields or self._index() if name.casefold() in names]
+
+    def names(self) -> list[str]:
+        return list(self._fields or self._index())
 
     def tokens(self) -> int:
         if self._media_excess is None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from msgspec.structs import replace
 from starlette.routing import BaseRoute, Match
 from starlette.types import Scope
 
@@ -36,9 +37,12 @@ class Router:
     def __init__(self, added: Iterable[tuple[str, object]], passthrough: Iterable[str]) -> None:
         self.gated: dict[str, ModelRoute] = {}
         self.endpoints: list[Endpoint] = []
+        self._patterns: list[ModelRoute] = []
         self._passthrough = [pattern if pattern == "*" else normalise(pattern) for pattern in passthrough]
         for plugin, item in (*added, *(("", route) for route in MODEL_ROUTES)):
-            if isinstance(item, ModelRoute):
+            if isinstance(item, ModelRoute) and "*" in item.path and not item.gated:
+                self._patterns.append(item)
+            elif isinstance(item, ModelRoute):
                 for spelling in (item.path, _other_spelling(item.path)):
                     self.gated.setdefault(spelling.lower(), item)
             elif isinstance(item, Endpoint | BaseRoute):
@@ -74,6 +78,10 @@ class Router:
                 return passthrough_route(path)
             if pattern == _other_spelling(path):
                 return passthrough_route(pattern)
+        for route in self._patterns:
+            for spelling in (path, _other_spelling(path)):
+                if fnmatchcase(spelling, route.path):
+                    return replace(route, path=spelling)
         return None
 
 

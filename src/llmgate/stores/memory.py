@@ -2,11 +2,12 @@
 
 import math
 import time
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 
 from llmgate.backends.backend import Backend
 from llmgate.claim import Lease
+from llmgate.config.settings import MIB
 from llmgate.stores import Hold, MemoWatcher, Quota, Stores
 
 
@@ -93,8 +94,9 @@ class LocalRates:
 class LocalMemos:
     """Keys that match up to their first comma are a group, such as one caller's. The largest loses its oldest."""
 
-    def __init__(self, size: int = 100_000) -> None:
-        self._room = size
+    def __init__(self, size: int = 100_000, most_bytes: int = 256 * MIB) -> None:
+        self._room, self._spare_bytes = size, most_bytes
+        self._bytes: Counter[str] = Counter()
         self._permanent: dict[str, bytes] = {}
         self._groups: dict[str, OrderedDict[str, tuple[bytes, float]]] = {}
         self._changed: MemoWatcher = lambda key, value: None
@@ -116,7 +118,9 @@ class LocalMemos:
                 largest = max(self._groups.values(), key=len)
                 self._forget(next(iter(largest)))
             self._groups.setdefault(_group(key), OrderedDict())[key] = value, time.monotonic() + seconds
-            self._room -= 1
+            self._count(key, value, 1)
+            while self._spare_bytes < 0:
+                self._forget(next(iter(self._groups[self._bytes.most_common(1)[0][0]])))
 
     def watch(self, changed: MemoWatcher) -> None:
         self._changed = changed
@@ -124,10 +128,15 @@ class LocalMemos:
             changed(key, value)
 
     def _forget(self, key: str) -> None:
-        if (group := self._groups.get(name := _group(key))) and group.pop(key, None):
-            self._room += 1
+        if (group := self._groups.get(name := _group(key))) and (memo := group.pop(key, None)):
+            self._count(key, memo[0], -1)
             if not group:
-                del self._groups[name]
+                del self._groups[name], self._bytes[name]
+
+    def _count(self, key: str, value: bytes, sign: int) -> None:
+        size = sign * (len(key) + len(value))
+        self._bytes[_group(key)] += size
+        self._room, self._spare_bytes = self._room - sign, self._spare_bytes - size
 
 
 def _group(key: str) -> str:

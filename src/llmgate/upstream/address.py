@@ -56,6 +56,8 @@ class Address(Struct, frozen=True):
         """Where the server has one of the gateway's paths: `/v1` stands for the base, and the rest lie beside it."""
         if path.startswith("/v1/"):
             return self.base + path[3:]
+        if path.startswith("/../"):  # Beside the base, whatever its last part is called.
+            return self.base.rpartition("/")[0] + path[3:]
         return self.base.removesuffix("/v1") + path
 
     def __str__(self) -> str:

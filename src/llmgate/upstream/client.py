@@ -37,6 +37,10 @@ class Target(Struct, frozen=True, kw_only=True):
 
     address: Address
     headers: dict[bytes, bytes]
+    key: bytes
+    """Its `api_key`. Its kind says which header carries that."""
+    default_headers: dict[bytes, bytes] = {}
+    """Those that a client's own replace."""
     query: str
     secrets: list[str]
     timeouts: dict[str, float]
@@ -83,12 +87,18 @@ class UpstreamClient:
             location += b"?" + _joined(quote(query, _QUERY_SAFE), self.target.query).encode()
         headers[b"accept-encoding"] = b"identity"
         headers |= self.target.headers
+        if self.target.default_headers:
+            headers = self.target.default_headers | headers
         return UpstreamRequest(method, location, headers, body, self.timeouts)
 
-    async def fetch(self, path: str, json: Any, timeout: float) -> Reply:
+    async def fetch(self, path: str, json: Any, timeout: float, key_header: str | None = None) -> Reply:
+        """With `key_header`, the key goes there in place of a bearer token."""
         path, _, query = path.partition("?")
         body, headers = (b"", {}) if json is None else (jsontext.encode(json), {b"content-type": b"application/json"})
         request = self.request("POST" if body else "GET", path, query.encode(), headers, body)
+        if key_header and self.target.key:
+            request.headers.pop(b"authorization", None)
+            request.headers[key_header.encode()] = self.target.key
         request.timeouts = Timeouts(connect=self.timeouts.connect, first_byte=timeout, silence=timeout)
         self.acquire()
         try:

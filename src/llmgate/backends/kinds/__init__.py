@@ -2,15 +2,25 @@
 
 import re
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
-from llmgate.backends.kinds import llamacpp, ollama, openai, sglang, vllm
+from llmgate.backends.kinds import anthropic, azure, gemini, llamacpp, ollama, openai, sglang, vllm
 from llmgate.backends.kinds.base import ServerKind
 from llmgate.upstream.failures import Wordings
 
 UNRECOGNISED = openai.OpenAI()
 BUILT_IN: dict[str, ServerKind] = {
-    kind.name: kind for kind in (llamacpp.LlamaCpp(), vllm.Vllm(), ollama.Ollama(), sglang.Sglang(), UNRECOGNISED)
+    kind.name: kind
+    for kind in (
+        *(llamacpp.LlamaCpp(), vllm.Vllm(), ollama.Ollama(), sglang.Sglang()),
+        *(UNRECOGNISED, anthropic.Anthropic(), azure.Azure(), gemini.Gemini()),
+    )
 }
+
+
+def kind_at(host: str) -> str | None:
+    """A hosted API must be known before it is asked anything, since its kind says how to send the key."""
+    return next((name for name, kind in BUILT_IN.items() if any(fnmatchcase(host, own) for own in kind.hosts)), None)
 
 
 def all_wordings(kinds: Iterable[ServerKind]) -> Wordings:

@@ -1,8 +1,18 @@
 from urllib.parse import quote
 
-from llmgate.backends.kinds.base import COMMON_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.kinds.base import (
+    AGENTS_TOOLS,
+    COMMON_PATHS,
+    LOST_IN_MESSAGES,
+    LOST_IN_RESPONSES,
+    TRANSCRIPTION_PATHS,
+    ServerKind,
+    template_switch,
+)
 from llmgate.backends.probe import Probe, least
 from llmgate.protocol.jsontext import Json
+
+_LOST = frozenset({"result_images", "output_format", "tool_choice"})
 
 
 class LlamaCpp(ServerKind):
@@ -17,6 +27,14 @@ class LlamaCpp(ServerKind):
     streams_usage_unasked = True  # In its timings. Asking would move them to a chunk that the client never sees.
     plain_usage_covers_all_choices = False
     unsupported_fields = {"/v1/responses": ("conversation",)}
+    loses = {
+        "/v1/messages": LOST_IN_MESSAGES | _LOST | {"late_system", "thinking_off"},
+        "/v1/responses": LOST_IN_RESPONSES | _LOST | AGENTS_TOOLS | {"summarised_reasoning", "stored"},
+    }
+    ignored_tool_choices = ("function",)
+    repeats_continued_text = True
+    writes_whole_responses = False
+    writes_errors_in_dialect = False
     overflow_wordings = ("exceed_context_size", r"input \(\d+ tokens\) is too large to process")
     # It answers 500 for whatever its parsers and templates throw.
     bad_request_wordings = (
@@ -53,6 +71,17 @@ class LlamaCpp(ServerKind):
             "model_contexts": contexts,
             "context": least(contexts.values()),
         }
+
+    async def count_tokens(self, probe: Probe, request: Json) -> int | None:
+        if (prompt := (await probe.get("/apply-template", request)).get("prompt")) is None:
+            return None
+        text = {"model": request["model"], "content": prompt, "add_special": True, "parse_special": True}
+        return len((await probe.get("/tokenize", text)).get("tokens") or ())
+
+    def reasoning_fields(self, effort: str) -> Json:
+        """It ignores `reasoning_effort`, unless that is a variable of the template."""
+        level = {} if effort in ("none", "auto") else {"reasoning_effort": effort}
+        return {"chat_template_kwargs": template_switch(effort)["chat_template_kwargs"] | level}
 
 
 def _context(props: Json) -> int | None:

@@ -1,6 +1,13 @@
 import re
 
-from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, ServerKind
+from llmgate.backends.kinds.base import (
+    AGENTS_TOOLS,
+    COMMON_PATHS,
+    IMAGE_PATHS,
+    LOST_IN_MESSAGES,
+    LOST_IN_RESPONSES,
+    ServerKind,
+)
 from llmgate.backends.probe import Probe, entries, least
 from llmgate.protocol.jsontext import Json
 
@@ -21,6 +28,16 @@ class Ollama(ServerKind):
     )
     ignored_fields = ("n", "max_completion_tokens")
     unsupported_fields = {"/v1/responses": ("previous_response_id", "conversation")}
+    loses = {
+        "/v1/messages": LOST_IN_MESSAGES | {"late_system", "output_format", "tool_choice"},
+        "/v1/responses": LOST_IN_RESPONSES
+        | AGENTS_TOOLS
+        | {"developer_role", "plain_reasoning", "tool_choice", "stored"},
+    }
+    reasoning_field = "reasoning"
+    ignored_tool_choices = ("none", "required", "function")
+    streams_tool_calls_well = False  # Older versions give every call the index 0.
+    writes_errors_in_dialect = False
     cuts_long_prompts = True
     overflow_wordings = ("input length exceeds (the |maximum )?context length",)
 

@@ -9,8 +9,9 @@ class OpenAI(ServerKind):
     hosted = True
     paths = (
         *(*COMMON_PATHS, *TRANSCRIPTION_PATHS, *IMAGE_PATHS),
-        *("/v1/audio/speech", "/v1/rerank", "/v1/images/variations"),
+        *("/v1/audio/speech", "/v1/rerank", "/v1/images/variations", "/v1/responses/compact"),
     )
+    stores_responses = True
     refuses_two_caps = True
     refuses_cap_past_context = True
     overflow_wordings = (

@@ -1,7 +1,15 @@
 import msgspec
 from msgspec import Struct
 
-from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.kinds.base import (
+    COMMON_PATHS,
+    IMAGE_PATHS,
+    LOST_IN_MESSAGES,
+    LOST_IN_RESPONSES,
+    TRANSCRIPTION_PATHS,
+    ServerKind,
+    template_switch,
+)
 from llmgate.backends.load import Load
 from llmgate.backends.probe import Probe, entries, least
 from llmgate.protocol.jsontext import Json
@@ -28,6 +36,13 @@ class Sglang(ServerKind):
         *("/v1/audio/speech", "/v1/rerank", "/v1/score", "/invocations", "/generate", "/api/chat", "/api/generate"),
     )
     unsupported_fields = {"/api/chat": ("tools",)}
+    loses = {
+        "/v1/messages": LOST_IN_MESSAGES,
+        "/v1/responses": LOST_IN_RESPONSES | {"namespace_tools", "deferred_tools"},
+    }
+    renamed_fields = {"repeat_penalty": "repetition_penalty"}
+    writes_errors_in_dialect = False
+    overflow_wordings = (r"input length \(\d+ tokens\) exceeds the maximum allowed length",)
     refuses_cap_past_context = True
     batches = True
     rank_header = "x-data-parallel-rank"
@@ -62,6 +77,12 @@ class Sglang(ServerKind):
             )
             for rank in ranks
         ]
+
+    async def count_tokens(self, probe: Probe, request: Json) -> int | None:
+        return least([(await probe.get("/tokenize", request)).get("count")])
+
+    def reasoning_fields(self, effort: str) -> Json:
+        return template_switch(effort) | ({} if effort == "none" else super().reasoning_fields(effort))
 
     def allowed_priority(self, asked: object, most: int) -> object:
         """The highest goes first, and a call with none goes last, so that any number is a rise."""

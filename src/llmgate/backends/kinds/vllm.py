@@ -1,4 +1,12 @@
-from llmgate.backends.kinds.base import COMMON_PATHS, IMAGE_PATHS, TRANSCRIPTION_PATHS, ServerKind
+from llmgate.backends.kinds.base import (
+    COMMON_PATHS,
+    IMAGE_PATHS,
+    LOST_IN_MESSAGES,
+    LOST_IN_RESPONSES,
+    TRANSCRIPTION_PATHS,
+    ServerKind,
+    template_switch,
+)
 from llmgate.backends.kinds.vllm_metrics import read_loads
 from llmgate.backends.load import Load
 from llmgate.backends.probe import Probe, least
@@ -15,6 +23,12 @@ class Vllm(ServerKind):
         *(*COMMON_PATHS, *TRANSCRIPTION_PATHS, *IMAGE_PATHS),
         *("/v1/audio/speech", "/v1/rerank", "/v2/rerank", "/v1/score", "/invocations"),
     )
+    # It may move a late system message to the top, which spoils its cache.
+    loses = {"/v1/messages": LOST_IN_MESSAGES | {"late_system"}, "/v1/responses": LOST_IN_RESPONSES}
+    renamed_fields = {"repeat_penalty": "repetition_penalty"}
+    reasoning_field = "reasoning"
+    refuses_unused_stream_options = True
+    writes_errors_in_dialect = False
     refuses_cap_past_context = True
     continuation_fields = {"continue_final_message": True, "add_generation_prompt": False}
     batches = True
@@ -34,6 +48,12 @@ class Vllm(ServerKind):
 
     async def load(self, probe: Probe) -> list[Load]:
         return read_loads(await probe.page("/metrics") or b"")
+
+    async def count_tokens(self, probe: Probe, request: Json) -> int | None:
+        return least([(await probe.get("/tokenize", request)).get("count")])
+
+    def reasoning_fields(self, effort: str) -> Json:
+        return template_switch(effort) | ({} if effort == "none" else super().reasoning_fields(effort))
 
     def allowed_priority(self, asked: object, most: int) -> object:
         """The lowest goes first, and a call with none has 0."""

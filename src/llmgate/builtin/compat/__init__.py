@@ -4,54 +4,81 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from llmgate import BackendError, Call, CallNext, Failure, Reply, Stage, checked, hookimpl
-from llmgate.builtin.compat.chat import ChatRepair
+from llmgate import Backend, BackendError, Call, CallNext, Failure, Reply, Replying, Stage, checked, hookimpl
+from llmgate.builtin.compat.chat import ChatRepair, with_tool_choice_met
 from llmgate.builtin.compat.responses import ResponsesRepair
-from llmgate.protocol import CHAT, COMPLETION, RESPONSE, Event
+from llmgate.protocol import ANTHROPIC, CHAT, OPENAI, RESPONSE, RESPONSES, Event
+
+AnswerRepair = ChatRepair | ResponsesRepair
+
+
+class Repair:
+    """Repairs only what a server's kind is known to get wrong, and only where a client would otherwise fail."""
+
+    stage = Stage.FAILOVER.after  # Innermost, so that every other plugin sees repaired answers too.
+
+    @hookimpl
+    def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
+        kind, route = backend.server_kind, call.route
+        if route.dialect is OPENAI:
+            if kind.refuses_unused_stream_options:
+                call = _without_unused_stream_options(call)
+            if "tools" not in call.body:
+                return call_next(call)
+            call = with_tool_choice_met(call, kind.ignored_tool_choices)
+            return call_next(call) if kind.streams_tool_calls_well else _repaired(call, call_next, ChatRepair(None))
+        if route.dialect in (ANTHROPIC, RESPONSES) and not kind.writes_errors_in_dialect:
+            lacking = route.operation is RESPONSE and not kind.writes_whole_responses
+            return _repaired(call, call_next, ResponsesRepair(call.requested_model) if lacking else None)
+        return call_next(call)
 
 
 class Compat:
-    """Repairs requests that a server would misread, and answers and errors that a client would."""
+    """Makes those repairs on every server, and a few more that no client needs."""
 
-    stage = Stage.FAILOVER.after  # Innermost, so that every other plugin sees repaired answers too.
+    stage = Stage.FAILOVER.after
 
     @checked
     def __init__(self, reasoning_field: Literal["reasoning", "reasoning_content"] | None = None) -> None:
         self._reasoning_field = reasoning_field
 
     @hookimpl
-    @asynccontextmanager
-    async def attempt(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
-        try:
-            async with call_next(_suited(call)) as reply:
-                yield self._repaired(call, reply)
-        except BackendError as error:
-            error.body = None  # The gateway then spells it, in the route's own dialect.
-            if error.failure is Failure.OVERFLOW:
-                error.message = call.requested_route.dialect.overflow_message(error.message)
-            raise
-
-    def _repaired(self, call: Call, reply: Reply) -> Reply:
-        repair: ChatRepair | ResponsesRepair
+    def attempt(self, call: Call, call_next: CallNext) -> Replying:
+        repair: AnswerRepair | None = None
         if call.route.operation is RESPONSE:
             repair = ResponsesRepair(call.requested_model)
         elif call.route.operation is CHAT:
             repair = ChatRepair(self._reasoning_field)
-        else:
-            return reply
-        if reply.stream is not None:
-            return reply.with_events(_events(reply, repair))
-        answer = Event(b"", reply.body).json()
-        return reply.with_json(answer) if answer is not None and repair.repair_answer(answer) else reply
+        call = _without_unused_stream_options(call) if call.route.dialect is OPENAI else call
+        return _repaired(call, call_next, repair, every_error=True)
 
 
-def _suited(call: Call) -> Call:
-    if call.route.operation in (CHAT, COMPLETION) and not call.stream:
-        call = call.without("stream_options")  # vLLM refuses it.
-    return call
+def _without_unused_stream_options(call: Call) -> Call:
+    return call if call.stream else call.without("stream_options")
 
 
-async def _events(reply: Reply, repair: ChatRepair | ResponsesRepair) -> AsyncIterator[Event]:
+@asynccontextmanager
+async def _repaired(
+    call: Call, call_next: CallNext, repair: AnswerRepair | None, *, every_error: bool = False
+) -> AsyncIterator[Reply]:
+    try:
+        async with call_next(call) as reply:
+            if repair is None:
+                yield reply
+            elif reply.stream is not None:
+                yield reply.with_events(_events(reply, repair))
+            else:
+                answer = Event(b"", reply.body).json()
+                yield reply.with_json(answer) if answer is not None and repair.repair_answer(answer) else reply
+    except BackendError as error:
+        if error.failure is Failure.OVERFLOW:  # Agents compact only if they recognise it.
+            error.message = call.route.dialect.overflow_message(error.message)
+        if every_error or error.failure is Failure.OVERFLOW:
+            error.body = None  # The gateway then spells it, in the route's own dialect.
+        raise
+
+
+async def _events(reply: Reply, repair: AnswerRepair) -> AsyncIterator[Event]:
     async for event in reply.events():
         data = event.json()
         yield event.with_data(data) if data is not None and repair.repair_event(data) else event

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse
@@ -17,20 +18,26 @@ from llmgate import (
     Endpoint,
     Gateway,
     ModelRoute,
+    Reply,
     Replying,
+    Stage,
     __version__,
     hookimpl,
 )
+from llmgate.builtin.ollama.embeddings import embedded_whole
 from llmgate.builtin.ollama.overflow import may_overflow, unless_cut
 from llmgate.protocol import OLLAMA, Json
 
 _SHOW = ModelRoute("/api/show", "ollama", OLLAMA, ("ollama",), gated=False, loads_model=False, old_model_field="name")
 _CHAT = ModelRoute("/api/chat", "ollama", OLLAMA, _SHOW.kinds)
+_EMBED = ModelRoute("/api/embed", "ollama", OLLAMA, _SHOW.kinds)
 _TIMEOUT = 2
 
 
 class Ollama:
-    """Makes the Ollama backends look like one Ollama, and refuses a prompt that one would silently cut."""
+    """Makes the pool look like one Ollama, and refuses a prompt that Ollama would silently cut."""
+
+    stage = Stage.RESUME.after  # Inside `translate`, so that it sees the prompt that is sent.
 
     @hookimpl
     def endpoints(self) -> list[Route | Endpoint | ModelRoute]:
@@ -39,14 +46,25 @@ class Ollama:
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
-        if backend.server_kind.cuts_long_prompts and may_overflow(call, backend):
-            return unless_cut(call, backend, call_next)
-        return call_next(call)
+        if call.route is _SHOW and not backend.has_route(_SHOW):
+            return nullcontext(Reply(backend=backend).with_json(_shown(backend.context_for(call.model))))
+        if not backend.server_kind.cuts_long_prompts or not may_overflow(call, backend):
+            return call_next(call)
+        return embedded_whole(call, call_next) if call.route.operation.pools else unless_cut(call, backend, call_next)
+
+    @hookimpl
+    def translates(self, route: ModelRoute) -> bool:
+        return route is _SHOW
+
+    @hookimpl
+    def route(self, call: Call, backends: list[Backend]) -> list[Backend]:
+        """A real Ollama describes a model better than we can."""
+        return [b for b in backends if b.has_route(_SHOW)] or backends if call.route is _SHOW else backends
 
 
 async def _root(request: Request) -> PlainTextResponse:
     """Its command asks this before anything else, and some clients look for these words."""
-    has_ollama = any(backend.has_route(_CHAT) for backend in request.app.pool)
+    has_ollama = any(_offers(request.app, backend) for backend in request.app.pool)
     return PlainTextResponse("Ollama is running" if has_ollama else "llmgate is running")
 
 
@@ -81,7 +99,7 @@ async def _described(request: Request, path: str) -> dict[str, Json | None]:
     }
     found = {}
     for entry in entries:
-        if keys := [(b, b.listed_name(entry["model"])) for b in entry["backends"] if b.has_route(_CHAT)]:
+        if keys := [(b, b.listed_name(entry["model"])) for b in entry["backends"] if _offers(gateway, b)]:
             found[entry["id"]] = next((described[key] for key in keys if key in described), None)
     return found
 
@@ -96,6 +114,16 @@ async def _ask(gateway: Gateway, backends: Iterable[Backend], path: str) -> dict
 
     live = [backend for backend in backends if backend.live]
     return dict(zip(live, await asyncio.gather(*map(one, live)), strict=True))
+
+
+def _offers(gateway: Gateway, backend: Backend) -> bool:
+    return gateway.pool.offers(backend, _CHAT) or gateway.pool.offers(backend, _EMBED)
+
+
+def _shown(context: int | None) -> Json:
+    """Other servers do not say what a model can do. Clients hide what is not listed, and a backend refuses clearly."""
+    about = {"general.architecture": "unknown"} | ({"unknown.context_length": context} if context else {})
+    return {"capabilities": ["completion", "tools", "vision"], "details": {}, "model_info": about}
 
 
 def _unknown(name: str) -> Json:

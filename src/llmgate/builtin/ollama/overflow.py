@@ -19,7 +19,7 @@ _TEXT_FIELDS = ("text", "content", "output", "arguments", "function", "tool_call
 
 def may_overflow(call: Call, backend: Backend) -> bool:
     """A token is at least a byte. Its own routes have `truncate`, and Responses can ask for a cut."""
-    if not call.route.gated or call.route.dialect not in (OPENAI, RESPONSES, ANTHROPIC):
+    if not call.route.gated or not (call.route.dialect in (OPENAI, RESPONSES, ANTHROPIC) or call.route.operation.pools):
         return False
     remote = backend.listed_name(call.model) in backend.remote_models
     large = len(call.body.raw) > (backend.context_for(call.model) or _SMALLEST_CONTEXT)

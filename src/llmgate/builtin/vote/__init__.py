@@ -23,7 +23,7 @@ from llmgate import (
 )
 from llmgate.builtin.vote.ballots import Ballot, Poll
 from llmgate.builtin.vote.compare import frozen, is_empty, meaning
-from llmgate.protocol import OPENAI, completion_events, usage_object
+from llmgate.protocol import ANTHROPIC, COMPACTION, OLLAMA, OPENAI, RESPONSES, Json, usage_object
 
 HEADER, _FIELD = "x-llmgate-redundancy", "redundancy"
 _REQUEST_CHAT = ModelRoute("/v1/request", "chat", OPENAI, upstream="/v1/chat/completions")
@@ -88,12 +88,10 @@ class Vote:
             return 1
         if type(asked) is not int or asked < 1:
             raise invalid("`redundancy` must be a positive integer.", _FIELD)
-        if asked > 1 and call.route.dialect is not OPENAI:
+        if asked > 1 and not _can_be_a_vote(call):
             why = "Calls for this model are votes here, and a" if by_default else "A"
-            remedy = f"Use one of those, or send `{HEADER}: 1` for a single answer."
-            raise invalid(
-                f"{why} vote is served for chat completions and completions, not for {call.path}. {remedy}", _FIELD
-            )
+            remedy = f"Send `{HEADER}: 1` for a single answer."
+            raise invalid(f"{why} vote is not served for {call.path}. {remedy}", _FIELD)
         if asked * call.choices > (limit := call.gateway.limits.choices):
             raise invalid(f"`n` times `redundancy` is above {limit} (limits.choices).", _FIELD, code="limit_exceeded")
         return asked
@@ -107,7 +105,7 @@ class Vote:
             return not tally.pending if show_all or self._wait_for_all else tally.decided(majority=self._majority)
 
         # A plain ballot can be retried however late it fails.
-        ballots = call.without("stream", "stream_options")
+        ballots = call.with_fields(stream=False) if call.route.streams else call.without("stream", "stream_options")
         pool = call.gateway.pool
         having = sum(backend.serves(call.model) or not backend.models_known for backend in pool)
         if self._distinct and 0 < having < size:
@@ -128,19 +126,31 @@ class Vote:
                 score, headers, len(errors), lost=2 * (len(tally.winners) + len(errors)) > size, majority=self._majority
             )
         winner = poll.ballots[tally.winners[0]] if decided else answered[0]
-        assert winner.reply is not None and winner.completion is not None
-        reported = [(ballot.completion or {}).get("usage") for ballot in answered]
-        completion = winner.completion | {"usage": usage_object(call.record.usage, reported)}
+        assert winner.reply is not None
+        answer, dialect = _with_usage(call, winner.reply, answered), call.route.dialect
         if call.stream or call.client.started or call.claim.task:  # The headers may not reach the client.
-            completion["llmgate"] = {"vote": score, "backends": result["backends"]}
+            answer["llmgate"] = {"vote": score, "backends": result["backends"]}
         reply = winner.reply.with_headers(headers)
         if show_all:
-            responses, majority = [_shown(ballot) for ballot in poll.ballots], completion if decided else None
+            responses, majority = [_shown(ballot) for ballot in poll.ballots], answer if decided else None
             yield reply.with_json({"redundancy": size, "majority_response": majority, "responses": responses})
         elif call.stream:
-            yield reply.with_events(completion_events(completion, include_usage=call.wants_usage))
+            events = dialect.as_events(answer, include_usage=call.wants_usage) or ()
+            yield reply.with_events(events).with_headers({"content-type": dialect.stream_type})
         else:
-            yield reply.with_json(completion)
+            yield reply.with_json(answer)
+
+
+def _can_be_a_vote(call: Call) -> bool:
+    in_dialect = call.route.dialect in (OPENAI, ANTHROPIC, RESPONSES, OLLAMA)
+    return in_dialect and call.generates and call.route.operation is not COMPACTION
+
+
+def _with_usage(call: Call, winner: Reply, answered: list[Ballot]) -> Json:
+    answer = call.route.dialect.with_usage(winner.json(), call.record.usage)
+    if call.route.dialect is OPENAI:  # Its servers report counts of their own too.
+        answer["usage"] = usage_object(call.record.usage, [(b.completion or {}).get("usage") for b in answered])
+    return answer
 
 
 def _result(call: Call, poll: Poll) -> dict[str, Any]:

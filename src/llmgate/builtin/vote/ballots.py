@@ -6,9 +6,10 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Reply, fan_out
+from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Part, Reply, fan_out
 from llmgate.builtin.vote.compare import is_empty
 from llmgate.builtin.vote.tally import Tally
+from llmgate.protocol import OPENAI, Dialect
 
 logger = logging.getLogger("llmgate")
 
@@ -51,7 +52,7 @@ class Poll:
         ballot = self.ballots[number]
         try:
             async with call_next(call) as reply:
-                completion = _completion(reply)
+                completion = _completion(reply, call.route.dialect)
         except GatewayError as error:
             ballot.error = error
             self.tally.abstain()
@@ -91,12 +92,21 @@ class Poll:
         self._fallen_back.clear()
 
 
-def _completion(reply: Reply) -> dict[str, Any]:
+def _completion(reply: Reply, dialect: Dialect) -> dict[str, Any]:
     """One server's nonsense must cost only its own ballot."""
     try:
-        completion: dict[str, Any] = reply.json()
+        completion: dict[str, Any] = reply.json() if dialect is OPENAI else _as_chat(dialect.parts_of(reply.json()))
         if (choices := completion["choices"]) and all(isinstance(one.get("message", {}), dict) for one in choices):
             return completion
     except (ValueError, LookupError, TypeError, AttributeError):
         pass
     raise BackendError(Failure.SERVER, "A backend's answer is not a completion.", backend=reply.backend)
+
+
+def _as_chat(parts: list[Part]) -> dict[str, Any]:
+    """So that one way to compare serves every dialect."""
+    text, reasoning = ("".join(part.text for part in parts if part.kind == kind) for kind in ("text", "reasoning"))
+    functions = [{"name": part.name, "arguments": part.text} for part in parts if part.kind == "tool_call"]
+    calls = [{"type": "function", "function": function} for function in functions]
+    message = {"role": "assistant", "content": text, "reasoning_content": reasoning, "tool_calls": calls}
+    return {"choices": [{"index": 0, "message": message}]}

@@ -1,23 +1,31 @@
 """Anthropic's Messages."""
 
-import re
+from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from llmgate.errors import GatewayError
+from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect
+from llmgate.protocol.dialects.editors import MessagesEditor
+from llmgate.protocol.dialects.message_events import message_events
 from llmgate.protocol.dialects.meter import ABORTED, Meter, token_count
-from llmgate.protocol.dialects.operation import CAPS, Operation
+from llmgate.protocol.dialects.operation import CAPS, MOST_MESSAGES, Operation
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
+from llmgate.protocol.overflow import Overflow
+from llmgate.record import Usage
 
-_MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=CAPS)
+MESSAGE = Operation(preamble=("tools", "system"), messages=("messages",), max_tokens=CAPS)
 _INPUT_COUNTS = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 _PING = Event.sse({"type": "ping"}, "ping").raw
-# Clients move this marker to the newest block on every turn.
-_CACHE_CONTROL = re.compile(rb',\s*"cache_control"\s*:\s*\{[^{}]*\}')
+_TOO_LONG = "prompt is too long"
+BILLING_BLOCK = "x-anthropic-billing-header:"
+"""How the first system block of Claude Code starts. The rest of it differs between conversations."""
+_BILLING_BYTES = f'"{BILLING_BLOCK}'.encode()
+_NOT_PROMPT = ("cache_control", "type")
 
 
 class _Delta(Struct, gc=False):
@@ -61,14 +69,35 @@ class MessagesMeter(Meter):
 
 class Anthropic(Dialect):
     name = "anthropic"
-    operations = {"/v1/messages": _MESSAGE}
-    default_operation = _MESSAGE
+    operations = {"/v1/messages": MESSAGE}
+    default_operation = MESSAGE
     meter = MessagesMeter
+    editor = MessagesEditor
     envelope = "message"
 
     def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
-        parts, preamble = operation.prompt_parts(body)
-        return [_CACHE_CONTROL.sub(b"", part) for part in parts], preamble
+        """From turn to turn, clients move their cache marks, and write a lone block of text as a string."""
+        if not (messages := body.objects("messages")):
+            return operation.prompt_parts(body)
+        parts = [b"".join(_blocks(Raw(view))) for view in body.views(operation.preamble)]
+        preamble = len(parts)
+        for message in messages[:MOST_MESSAGES]:
+            parts.append(b"".join([message.get("role", b"{}"), *_blocks(message.get("content", Raw(b"0")))]))
+        return parts, preamble
+
+    def with_usage(self, answer: Json, usage: Usage) -> Json:
+        read, cached = usage.prompt_tokens, min(usage.cached_tokens, usage.prompt_tokens)
+        counts = dict(zip(_INPUT_COUNTS, (read - cached, cached, 0), strict=True))
+        return answer | {"usage": counts | {"output_tokens": usage.completion_tokens}}
+
+    def text_in(self, event: Json) -> str | None:
+        inner = event.get("content_block") or event.get("delta") or {}
+        if inner.get("type") in ("text", "text_delta"):
+            return str(inner.get("text", ""))
+        return "" if event.get("type") in ("message_start", "ping") else None
+
+    def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
+        return message_events(answer) if isinstance(answer.get("content"), list) else None
 
     def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
         return Beats(_PING)
@@ -81,5 +110,20 @@ class Anthropic(Dialect):
     def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
         return [Event.sse(self.error_body(error), "error")]
 
-    def overflow_message(self, message: str) -> str:
-        return f"prompt is too long. {message}"
+    def overflow_message(self, message: str, counts: Overflow | None = None) -> str:
+        if _TOO_LONG in message or "exceed context limit" in message:
+            return message
+        counts = counts or Overflow.of(message)
+        if counts.prompt_tokens and counts.context and counts.prompt_tokens >= counts.context:
+            return f"{_TOO_LONG}: {counts.prompt_tokens} tokens > {counts.context} maximum. {message}"
+        return f"{_TOO_LONG}. {message}"
+
+
+def _blocks(content: Raw) -> list[Raw]:
+    """The values that a model reads."""
+    blocks = jsontext.objects(content) if memoryview(content)[0] == ord("[") else None
+    if blocks is None:
+        return [content]
+    if blocks and memoryview(blocks[0].get("text", b""))[: len(_BILLING_BYTES)] == _BILLING_BYTES:
+        del blocks[0]
+    return [block[name] for block in blocks for name in sorted(block) if name not in _NOT_PROMPT]

@@ -6,10 +6,14 @@ from typing import Any, ClassVar
 from llmgate.errors import GatewayError
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
+from llmgate.protocol.dialects.completions import usage_object
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
+from llmgate.protocol.editor import Editor
 from llmgate.protocol.events import SSE, Event
 from llmgate.protocol.jsontext import Json
+from llmgate.protocol.overflow import Overflow
+from llmgate.protocol.parts import Part, places
 from llmgate.record import Usage
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -43,6 +47,7 @@ class Dialect:
     default_operation: ClassVar[Operation] = ANY_PROMPT
     """For any other path, such as a plugin's own route."""
     meter: ClassVar[type[Meter]] = Meter
+    editor: ClassVar[type[Editor]] = Editor
     stream_type: ClassVar[str] = SSE
     envelope: ClassVar[str | None] = None
     """The member under which some events carry the answer's id and model."""
@@ -77,6 +82,18 @@ class Dialect:
         prompt, completion = meter.prompt_tokens or 0, meter.completion_tokens or 0
         return Usage(prompt, completion, meter.cached_tokens, reasoning_tokens=meter.reasoning_tokens)
 
+    def with_usage(self, answer: Json, usage: Usage) -> Json:
+        """A decoded answer that reports these counts."""
+        return answer | {"usage": usage_object(usage)}
+
+    def parts_of(self, answer: Json) -> list[Part]:
+        """The text, reasoning and tool calls of a decoded answer."""
+        return [place.read() for place in places([answer], 0)]
+
+    def text_in(self, event: Json) -> str | None:
+        """The text that a decoded event adds to the answer. None if it adds anything else, or ends the answer."""
+        return None
+
     def answer_id(self, data: Json) -> str | None:
         """The id in a plain answer, or in an event that has it."""
         answer = data.get(self.envelope or "", data)
@@ -108,6 +125,6 @@ class Dialect:
         """Ends a stream in a way that the dialect's SDK raises. `sent` was written to it last, and `opening` first."""
         return [Event.sse(self.error_body(error))]
 
-    def overflow_message(self, message: str) -> str:
+    def overflow_message(self, message: str, counts: Overflow | None = None) -> str:
         """Says that a prompt is too long, in the words that the dialect's clients look for."""
         return message

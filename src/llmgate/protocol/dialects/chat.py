@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
-from llmgate.protocol.dialects.completions import completion_events
+from llmgate.protocol.dialects.completions import choices_of, completion_events
+from llmgate.protocol.dialects.editors import ChatEditor
 from llmgate.protocol.dialects.meter import ABORTED, Meter
 from llmgate.protocol.dialects.operation import ANY_WORK, CAPS, CHOICES, Operation
 from llmgate.protocol.events import Event
@@ -67,6 +68,7 @@ class OpenAI(Dialect):
     operations = {"/v1/chat/completions": CHAT, "/v1/completions": COMPLETION}
     default_operation = CHAT
     meter = CompletionMeter
+    editor = ChatEditor
 
     def asking_for_usage(self, body: Body, *, silent_stream: bool) -> Json | None:
         options = body.get("stream_options") or {} if silent_stream else None
@@ -79,6 +81,15 @@ class OpenAI(Dialect):
         if b'"usage"' not in data or "usage" not in (chunk := Event(b"", data).json() or {}):
             return data
         return jsontext.replace_at(data, ("usage",), UNSET) if chunk.get("choices") or not chunk["usage"] else None
+
+    def text_in(self, event: Json) -> str | None:
+        text = ""
+        for choice in choices_of(event):
+            delta = choice.get("delta") or {}
+            if choice.get("finish_reason") or any(delta[key] for key in delta.keys() - {"role", "content"}):
+                return None
+            text += delta["content"] if isinstance(delta.get("content"), str) else ""
+        return text
 
     def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
         return completion_events(answer, include_usage=include_usage) if answer.get("choices") else None

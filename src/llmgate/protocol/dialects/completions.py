@@ -93,11 +93,11 @@ def _add_to_choice(choice: dict[str, Any], piece: dict[str, Any]) -> None:
         delta = dict(piece["delta"])
         message = choice.setdefault("message", {"role": "assistant", "content": None})
         for call in delta.pop("tool_calls", None) or ():
-            _add_tool_call(message.setdefault("tool_calls", []), {"index": 0} | call)
+            add_tool_call(message.setdefault("tool_calls", []), {"index": 0} | call)
         _append(message, delta)
 
 
-def _add_tool_call(calls: list[dict[str, Any]], piece: dict[str, Any]) -> None:
+def add_tool_call(calls: list[dict[str, Any]], piece: dict[str, Any]) -> None:
     # Some servers put every call at index 0, so a new id starts a new call.
     for call in reversed(calls):
         if call["index"] == piece["index"] and (piece.get("id") or call.get("id")) == call.get("id", piece.get("id")):

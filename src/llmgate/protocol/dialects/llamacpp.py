@@ -5,6 +5,7 @@ from typing import Any
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Dialect
+from llmgate.protocol.dialects.editors import LlamaEditor
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import CHOICES, Operation
 from llmgate.protocol.jsontext import Json
@@ -44,6 +45,7 @@ class LlamaCpp(Dialect):
     operations = dict.fromkeys(("/completion", "/infill"), _COMPLETION)
     default_operation = _COMPLETION
     meter = LlamaMeter
+    editor = LlamaEditor
 
     def asking_for_usage(self, body: Body, *, silent_stream: bool) -> Json | None:
         """`response_fields` leaves all others out of a plain answer, and out of a stream's last event."""

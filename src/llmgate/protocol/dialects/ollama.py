@@ -7,13 +7,17 @@ from msgspec.structs import replace
 
 from llmgate.errors import GatewayError
 from llmgate.protocol.dialects.base import Beats, Dialect
+from llmgate.protocol.dialects.editors import OllamaEditor
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.events import NDJSON, Event
 from llmgate.protocol.jsontext import Json
+from llmgate.record import Usage
 
-_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), nested_in="options")
-_GENERATE = replace(_CHAT, preamble=("system",), messages=(), text=("prompt",))
+OLLAMA_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=("num_predict",), nested_in="options")
+OLLAMA_GENERATE = replace(OLLAMA_CHAT, preamble=("system",), messages=(), text=("prompt",))
+OLLAMA_EMBED = Operation()
+OLLAMA_EMBEDDING = Operation()
 
 
 class OllamaMeter(Meter):
@@ -36,21 +40,29 @@ class OllamaMeter(Meter):
 class Ollama(Dialect):
     name = "ollama"
     operations = {
-        "/api/chat": _CHAT,
-        "/api/generate": _GENERATE,
-        "/api/embed": Operation(),
-        "/api/embeddings": Operation(),
+        "/api/chat": OLLAMA_CHAT,
+        "/api/generate": OLLAMA_GENERATE,
+        "/api/embed": OLLAMA_EMBED,
+        "/api/embeddings": OLLAMA_EMBEDDING,
     }
-    default_operation = replace(ANY_PROMPT, max_tokens=_CHAT.max_tokens, nested_in=_CHAT.nested_in)
+    default_operation = replace(ANY_PROMPT, max_tokens=OLLAMA_CHAT.max_tokens, nested_in=OLLAMA_CHAT.nested_in)
     meter = OllamaMeter
+    editor = OllamaEditor
     stream_type = NDJSON
+
+    def with_usage(self, answer: Json, usage: Usage) -> Json:
+        return answer | {"prompt_eval_count": usage.prompt_tokens, "eval_count": usage.completion_tokens}
+
+    def text_in(self, event: Json) -> str | None:
+        parts = self.parts_of(event)
+        return None if event.get("done") or any(p.kind != "text" for p in parts) else "".join(p.text for p in parts)
 
     def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
         return [Event.line(answer)]
 
     def beats(self, operation: Operation, model: str, comment: bytes) -> Beats:
         """Its clients decode every line, so a beat is a chunk with no text."""
-        nothing = {"message": {"role": "assistant", "content": ""}} if operation is _CHAT else {"response": ""}
+        nothing = {"message": {"role": "assistant", "content": ""}} if operation is OLLAMA_CHAT else {"response": ""}
         now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
         return Beats(Event.line({"model": model, "created_at": now, **nothing, "done": False}).raw)
 

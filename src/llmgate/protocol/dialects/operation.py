@@ -13,7 +13,7 @@ from llmgate.protocol.body import Body, JsonBody
 
 _LIST_OF_PROMPTS = re.compile(rb'\[\s*+["\[{]')  # A list of numbers is one prompt, as tokens.
 _SYSTEM_ROLES = (Raw(b'"system"'), Raw(b'"developer"'))
-_MOST_MESSAGES = 4096
+MOST_MESSAGES = 4096
 _MIN_TOKENS = ("min_tokens", "min_new_tokens")
 
 CAPS = ("max_tokens", "max_completion_tokens", "n_predict")
@@ -64,7 +64,7 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
                 continue
             if (messages := body.objects(name)) is None:
                 parts.append(body.view(name))
-            for message in (messages or ())[:_MOST_MESSAGES]:
+            for message in (messages or ())[:MOST_MESSAGES]:
                 if preamble == len(parts) and message.get("role") in _SYSTEM_ROLES:
                     preamble += 1
                 if "cache_control" in message:  # Clients move it to the newest message on every turn.

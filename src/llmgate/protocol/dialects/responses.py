@@ -1,25 +1,32 @@
 """OpenAI's Responses."""
 
 import re
-import secrets
-import time
 from collections.abc import Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from llmgate.errors import GatewayError
+from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.base import Beats, Dialect
 from llmgate.protocol.dialects.meter import ABORTED, Meter
 from llmgate.protocol.dialects.operation import CAPS, CHOICES, Operation
+from llmgate.protocol.dialects.response_editor import ResponsesEditor
 from llmgate.protocol.dialects.response_events import response_events
+from llmgate.protocol.dialects.response_object import response_object
 from llmgate.protocol.events import Event, Framer
 from llmgate.protocol.jsontext import Json
+from llmgate.record import Usage
 
 RESPONSE = Operation(
     preamble=("tools", "instructions"), messages=("input",), max_tokens=("max_output_tokens", *CAPS), choices=CHOICES
 )
+COMPACTION = replace(RESPONSE, beats=False)
+_TEXT_STEPS = ("response.created", "response.queued", "response.in_progress", "response.output_text.delta")
 _OPENINGS = ("response.created", "response.queued")
 _SEQUENCE_NUMBER = re.compile(rb'"sequence_number"\s*:\s*(\d{1,18})')
-_UNSET_FIELDS = ("error", "incomplete_details", "instructions", "temperature", "top_p")
+# The SDKs' types allow few codes in a response. Codex compacts on this one, so it is sent too.
+_OVERFLOW = "context_length_exceeded"
 
 
 class _Response(Meter.Shape):
@@ -56,10 +63,7 @@ class ResponsesMeter(Meter):
 
 
 def _response(model: str, known: Json) -> Json:
-    """With every field that OpenAI's schema requires."""
-    required = {"id": f"resp_{secrets.token_hex(24)}", "object": "response", "created_at": int(time.time())}
-    required |= {"model": model, "tools": [], "parallel_tool_calls": True, "tool_choice": "auto", "metadata": {}}
-    return required | dict.fromkeys(_UNSET_FIELDS) | known | {"status": "in_progress", "output": []}
+    return response_object(model, Body()) | known | {"status": "in_progress", "output": []}
 
 
 class ResponseBeats(Beats):
@@ -108,11 +112,24 @@ class ResponseBeats(Beats):
 
 class Responses(Dialect):
     name = "responses"
-    operations = {"/v1/responses": RESPONSE}
+    operations = {"/v1/responses": RESPONSE, "/v1/responses/compact": COMPACTION}
     default_operation = RESPONSE
     meter = ResponsesMeter
+    editor = ResponsesEditor
     envelope = "response"
     previous_id_field = "previous_response_id"
+
+    def with_usage(self, answer: Json, usage: Usage) -> Json:
+        read, made = usage.prompt_tokens, usage.completion_tokens
+        counts: Json = {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+        counts["input_tokens_details"] = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
+        return answer | {"usage": counts | {"output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}}
+
+    def text_in(self, event: Json) -> str | None:
+        step, added = str(event.get("type")), event.get("item") or event.get("part") or {}
+        if step in _TEXT_STEPS or (step.endswith(".added") and added.get("type") in ("message", "output_text")):
+            return str(event.get("delta", ""))
+        return None
 
     def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
         return response_events(answer) if "output" in answer else None
@@ -123,10 +140,16 @@ class Responses(Dialect):
     def error_events(self, error: GatewayError, sent: bytes, opening: bytes = b"") -> list[Event]:
         # The Python SDK raises only for a top-level `error`; Codex reads the message only from `response.failed`.
         number = max(map(int, _SEQUENCE_NUMBER.findall(sent)), default=-1) + 1
-        cause = {"code": error.code or "server_error", "message": error.message}
-        flat = {"type": "error", "sequence_number": number, "param": error.param, **cause}
+        flat = {"type": "error", "sequence_number": number, "param": error.param, "message": error.message}
+        flat["code"] = error.code or "server_error"
         opened = ((event.json() or {}).get("response") for event in Framer(len(opening)).feed(opening))
         response = _response("", next((known for known in opened if isinstance(known, dict)), {}))
-        response |= {"status": "failed", "error": cause}
+        response |= {"status": "failed", "error": response_error(error)}
         failed = {"type": "response.failed", "sequence_number": number + 1, "response": response}
         return [Event.sse(flat | self.error_body(error), "error"), Event.sse(failed, "response.failed")]
+
+
+def response_error(error: GatewayError) -> Json:
+    """The `error` of a response that has failed."""
+    usual = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt" if error.by_caller else "server_error"
+    return {"code": error.code if error.code == _OVERFLOW else usual, "message": error.message}

@@ -1,0 +1,113 @@
+"""Finds the text and the tool calls in a message or a whole answer. The dialects' names for them never clash."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from llmgate.protocol import jsontext
+
+Kind = Literal["text", "reasoning", "tool_call", "tool_result"]
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+TOKEN_FIELDS = ("logprobs", "prompt_logprobs", "completion_probabilities", "tokens", "token_ids", "context")
+"""These say an answer again, as tokens."""
+
+_TEXT_FIELDS = ("choices", "message", "summary", "title", "content", "text", "refusal", "response", "output", "source")
+_ARGUMENTS = {
+    **dict.fromkeys(("tool_use", "server_tool_use", "mcp_tool_use", "custom_tool_call"), "input"),
+    **dict.fromkeys(("function_call", "tool_search_call", "mcp_call"), "arguments"),
+}
+
+
+class Part(Struct):
+    """Some text, or a tool call, whose `text` is then its arguments."""
+
+    kind: Kind
+    text: str
+    name: str = ""
+
+
+Edit = Callable[[Part], None]
+
+
+class Place(Struct, frozen=True):
+    """Where a part is in decoded JSON."""
+
+    kind: Kind
+    holder: Any
+    key: str | int
+
+    def read(self) -> Part:
+        if self.kind != "tool_call":
+            return Part(self.kind, self.holder[self.key])
+        value = self.holder.get(self.key, "")
+        text = value if isinstance(value, str) else jsontext.encode(value).decode()
+        return Part(self.kind, text, str(self.holder.get("name", "")))
+
+    def write(self, part: Part) -> bool:
+        """Returns whether that changed anything."""
+        if part == (old := self.read()):
+            return False
+        if part.name != old.name:
+            self.holder["name"] = part.name
+        as_object = self.kind == "tool_call" and not isinstance(self.holder.get(self.key, ""), str)
+        self.holder[self.key] = jsontext.loads(part.text.encode()) if as_object else part.text
+        return True
+
+    def edit(self, edit: Edit) -> bool:
+        edit(part := self.read())
+        return self.write(part)
+
+
+def places(holder: Any, key: str | int, kind: Kind = "text") -> Iterator[Place]:
+    """The parts in `holder[key]`, in the order that a model reads or writes them."""
+    value = holder[key]
+    if isinstance(value, str):
+        if value:
+            yield Place(kind, holder, key)
+    elif isinstance(value, list):
+        for index in range(len(value)):
+            yield from places(value, index, kind)
+    elif isinstance(value, dict):
+        yield from _in_object(value, kind)
+
+
+def edit_answer(answer: Any, edit: Edit) -> bool:
+    """Edits a decoded answer in place, and returns whether it changed."""
+    changed = sum(place.edit(edit) for place in places([answer], 0)) > 0
+    if changed:
+        remove_tokens(answer)
+    return changed
+
+
+def remove_tokens(value: Any) -> None:
+    """Tokens would show what an edit took out."""
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, dict):
+            for name in filter(item.get, TOKEN_FIELDS):
+                item[name] = [] if isinstance(item[name], list) else None
+            for name in filter(item.get, ("choices", "output", "content")):
+                remove_tokens(item[name])
+
+
+def _in_object(value: dict[str, Any], kind: Kind) -> Iterator[Place]:
+    type_ = str(value.get("type"))
+    if type_ in _ARGUMENTS:
+        yield Place("tool_call", value, _ARGUMENTS[type_])
+    if type_.endswith(("tool_result", "call_output", "mcp_call")) or value.get("role") in ("tool", "function"):
+        kind = "tool_result"
+    elif type_ == "reasoning":
+        kind = "reasoning"
+    # A response repeats its request's `reasoning` and `text`, which are settings.
+    for name in REASONING_FIELDS:
+        if isinstance(value.get(name), str):
+            yield from places(value, name, "reasoning")
+    for name in (*_TEXT_FIELDS, "data") if type_ == "text" else _TEXT_FIELDS:
+        if name in value and not (name == "text" and isinstance(value[name], dict)):
+            yield from places(value, name, kind)
+    calls = value["tool_calls"] if isinstance(value.get("tool_calls"), list) else []
+    for call in (*calls, {"function": value.get("function_call")}):
+        for name, key in (("function", "arguments"), ("custom", "input")):
+            if isinstance(call, dict) and isinstance(call.get(name), dict):
+                yield Place("tool_call", call[name], key)
