@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llmgate.protocol import DONE, NDJSON, SSE, Event, Json
+from llmgate.testing.prompts import tokens
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Job:
     truncated: bool
     prompt_tokens: int
     cached_tokens: int = 0
+    cache_written_tokens: int = 0
     prefill: float = 0.0
     aborted: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(12))
@@ -226,10 +228,18 @@ class Responses(Chat):
         part = {"type": "output_text", "text": job.text(), "annotations": []}
         message: Json = {"id": f"msg_{job.id}", "type": "message", "role": "assistant", "content": [part]}
         calls = [
-            {"id": f"fc_{i}", "type": "function_call", "call_id": i, "name": name, "arguments": arguments}
+            {"id": f"fc_{i}", "type": "function_call", "call_id": i, **self._named(name), "arguments": arguments}
             for i, name, arguments in job.tool_calls
         ]
         return [item | done for item in ([message] if job.text() else []) + calls]
+
+    def _named(self, name: str) -> Json:
+        """A script names a tool in a namespace as `namespace__tool`. The answer gives the two apart."""
+        for space in self.job.request.get("tools") or ():
+            for tool in space.get("tools", ()) if space.get("type") == "namespace" else ():
+                if name == f"{space['name']}__{tool['name']}":
+                    return {"name": tool["name"], "namespace": space["name"]}
+        return {"name": name}
 
     def _place(self) -> Json:
         return {"item_id": f"msg_{self.job.id}", "output_index": 0, "content_index": 0}
@@ -245,10 +255,16 @@ class Responses(Chat):
 class Ollama(Completions):
     media_type = NDJSON
 
+    def opening(self) -> Iterator[Event]:
+        for word in tokens(self._thinking()):
+            yield Event.line(self._line("", done=False, thinking=word))
+
     def delta(self, index: int, text: str) -> Event:
         return Event.line(self._line(text, done=False))
 
     def closing(self) -> Iterator[Event]:
+        for call in self._tool_calls():
+            yield Event.line(self._line("", done=False, tool_calls=[call]))
         yield Event.line(self.whole() | self._line("", done=True))
 
     def error(self, body: Json) -> Iterator[Event]:
@@ -256,11 +272,24 @@ class Ollama(Completions):
 
     def whole(self) -> Json:
         counts = {"prompt_eval_count": self.job.prompt_tokens, "eval_count": len(self.job.texts[0])}
-        return self._line(self.job.text(), done=True) | {"done_reason": "stop"} | counts
+        line = self._line(self.job.text(), done=True, thinking=self._thinking(), tool_calls=self._tool_calls())
+        return line | {"done_reason": "stop"} | counts
 
-    def _line(self, text: str, *, done: bool) -> Json:
-        chat = "messages" in self.job.request
-        said = {"message": {"role": "assistant", "content": text}} if chat else {"response": text}
+    def _thinking(self) -> str:
+        return (
+            self.job.reasoning if "messages" in self.job.request and self.job.request.get("think") is not False else ""
+        )
+
+    def _tool_calls(self) -> list[Json]:
+        return [
+            {"id": call_id, "function": {"index": index, "name": name, "arguments": json.loads(arguments)}}
+            for index, (call_id, name, arguments) in enumerate(self.job.tool_calls)
+            if "messages" in self.job.request
+        ]
+
+    def _line(self, text: str, *, done: bool, **extras: Any) -> Json:
+        message = {"role": "assistant", "content": text} | {key: value for key, value in extras.items() if value}
+        said = {"message": message} if "messages" in self.job.request else {"response": text}
         return {"model": self.model, **said, "done": done}
 
 

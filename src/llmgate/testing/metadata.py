@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from llmgate.testing.anthropic.service import error_envelope
+
 if TYPE_CHECKING:
     from llmgate.testing.batching import BatchingEngine
     from llmgate.testing.server import SimulatedServer
@@ -78,13 +80,18 @@ def _model(server: SimulatedServer, name: str) -> dict[str, Any]:
     return entry
 
 
-def error_body(kind: str, status: int, message: str) -> dict[str, Any]:
+def error_body(kind: str, status: int, message: str, code: str | None = None) -> dict[str, Any]:
+    if kind == "anthropic":
+        return error_envelope(status, message)
     error_type = "invalid_request_error" if status < 500 else "server_error"
-    error = {"message": message, "type": error_type, "code": None if kind in ("ollama", "openai") else status}
+    usual = None if kind in ("ollama", "openai") else status
+    error = {"message": message, "type": error_type, "code": code or usual}
     return {"object": "error", **error} if kind == "sglang" else {"error": error}
 
 
 def overflow_message(kind: str, tokens: int, context: int) -> str:
+    if kind == "anthropic":
+        return f"prompt is too long: {tokens} tokens > {context} maximum"
     if kind == "vllm":
         return f"This model's maximum context length is {context} tokens. Your prompt contains {tokens} input tokens."
     return f"the request ({tokens} tokens) exceeds the available context size"

@@ -33,6 +33,8 @@ class Refusal:
     message: str = "The simulated server refused."
     headers: Mapping[str, str] = field(default_factory=dict)
     hold: asyncio.Event | None = None
+    code: str | None = None
+    """In place of the kind's usual code. Anthropic's errors have none."""
 
 
 @dataclass(frozen=True)

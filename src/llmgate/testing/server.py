@@ -1,10 +1,8 @@
 import asyncio
 import json
 import random
-import re
-import zlib
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 from itertools import accumulate
@@ -18,18 +16,25 @@ from starlette.types import Receive, Scope, Send
 from llmgate.protocol import Event
 from llmgate.routes import MODEL_ROUTES
 from llmgate.testing import batching
+from llmgate.testing.anthropic.answers import AnthropicMessages
+from llmgate.testing.anthropic.prompt import MarkedCache, prompt_blocks
+from llmgate.testing.anthropic.rules import messages_refusal
+from llmgate.testing.anthropic.service import header_refusal, page_of_models
 from llmgate.testing.engine import Engine, Tokens, encode
 from llmgate.testing.formats import FORMATS, Chat, Job
 from llmgate.testing.metadata import describe, error_body, overflow_message, vllm_metrics
+from llmgate.testing.other_routes import other_route
+from llmgate.testing.prompts import prompt_words, tokens, words
 from llmgate.testing.script import Answer, Received, Refusal
+from llmgate.testing.strict import chat_refusal, overflow_refusal
 
 Step = Answer | Refusal | str
 Pace = Callable[[int], Awaitable[None]]
 """Returns once that many tokens of the answer have been made."""
 DEFAULT_ANSWER = "This is a simulated answer. No model was asked."
-_ROUTES = {route.path for route in MODEL_ROUTES} | {"/tokenize", "/api/show"}
+_COUNT = "/v1/messages/count_tokens"
+_ROUTE_NAMES = {route.path: route.name for route in MODEL_ROUTES} | {"/api/show": "ollama", _COUNT: "messages"}
 _PROBED = ("/props", "/api/version", "/health", "/ready", "/is_sleeping", "/is_paused", "/metrics", "/v1/loads")
-_PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "input", "prompt")
 
 
 class SimulatedServer:
@@ -42,9 +47,12 @@ class SimulatedServer:
         self,
         models: Sequence[str] = ("sim",),
         *,
-        kind: Literal["llama.cpp", "vllm", "ollama", "sglang", "openai"] = "llama.cpp",
+        kind: Literal["llama.cpp", "vllm", "ollama", "sglang", "openai", "anthropic"] = "llama.cpp",
+        routes: Sequence[str] | None = None,
+        strict: bool = False,
         slots: int | None = 4,
         context: int = 32768,
+        max_output: int = 64000,
         prefill_rate: float | None = None,
         decode_rate: float | None = None,
         tokens_per_event: int = 1,
@@ -57,6 +65,11 @@ class SimulatedServer:
         ranks: int = 1,
         metrics: bool = True,
     ) -> None:
+        if unknown := set(routes or ()) - set(_ROUTE_NAMES.values()):
+            raise ValueError(f"no route is named {min(unknown)!r}")
+        self.routes = routes
+        self.strict = strict
+        self.max_output = max_output
         self.ranks = [batching.BatchingEngine(hardware) for _ in range(ranks)] if hardware else []
         """With `hardware` it batches continuously, and has no use for `slots`, the rates or the host cache."""
         self.metrics = metrics
@@ -74,6 +87,8 @@ class SimulatedServer:
         """While set, every route answers 503."""
         self.engine = Engine(slots, host_cache_tokens, self.max_models, load_seconds)
         self.requests: deque[Received] = deque(maxlen=10_000)
+        self.refusals: deque[Refusal] = deque(maxlen=10_000)
+        """Each error status that it gave to a POST, scripted or not."""
         self.active = 0
         """The slots asked of it now, by running and waiting calls together."""
         self.peak = 0
@@ -81,10 +96,15 @@ class SimulatedServer:
         self.computed_tokens = 0
         """Prompt tokens that were not in its cache."""
         self._script: deque[Step] = deque()
+        self._marked = MarkedCache()
 
     def script(self, *steps: Step) -> None:
         """What to do with the next calls, in order."""
         self._script.extend(steps)
+
+    def count(self, request: dict[str, Any]) -> int:
+        """The tokens in a request's prompt."""
+        return len(self._prompt(request))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -106,6 +126,9 @@ class SimulatedServer:
 
     async def _serve(self, request: Request, body: bytes, send: Send) -> None:
         path, outcome = request.url.path, self._gatekeeper(request)
+        if outcome is None and (request.method, path, self.kind) == ("GET", "/v1/models", "anthropic"):
+            page = page_of_models(self.models, request.query_params, self.context, self.max_output)
+            outcome = page if isinstance(page, Refusal) else JSONResponse(page)
         if outcome is None and request.method == "GET" and (about := describe(self, path, request.url.query)):
             outcome = JSONResponse(about)
         if path == "/metrics" and self.kind == "vllm" and self.ranks and self.metrics:
@@ -118,19 +141,20 @@ class SimulatedServer:
                 return await JSONResponse(self._rendered(fields))(request.scope, request.receive, send)
             if path != "/api/show" or "user-agent" in request.headers:
                 self.requests.append(Received(path, request.url.query, dict(request.headers), body, fields))
-            served = request.method == "POST" and path in _ROUTES
-            outcome = await self._work(request, fields, send) if served else Refusal(404, "Not Found")
+            outcome = self._absent(request) or self._invalid(request, fields) or await self._work(request, fields, send)
         if isinstance(outcome, Refusal):
+            if request.method == "POST":
+                self.refusals.append(outcome)
             if outcome.hold is not None:
                 await outcome.hold.wait()
-            error = error_body(self.kind, outcome.status, outcome.message)
+            error = error_body(self.kind, outcome.status, outcome.message, outcome.code)
             outcome = JSONResponse(error, outcome.status, outcome.headers)
         if outcome is not None:
             await outcome(request.scope, request.receive, send)
 
     def _rendered(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Ollama drops messages from the front until the rest fits, but never the last."""
-        messages = [list(_words(message)) for message in fields["messages"]]
+        messages = [list(words(message)) for message in fields["messages"]]
         while len(messages) > 1 and sum(map(len, messages)) > self.context:
             del messages[0]
         return {"_debug_info": {"rendered_template": " ".join(map(" ".join, messages))}}
@@ -138,9 +162,35 @@ class SimulatedServer:
     def _gatekeeper(self, request: Request) -> Response | Refusal | None:
         if self.loading:
             return Refusal(503, "Loading model")
+        if self.kind == "anthropic":
+            return header_refusal(request.headers, self.api_key)
         if self.api_key and request.headers.get("authorization") != f"Bearer {self.api_key}":
             return Refusal(401, f"Incorrect API key: {request.headers.get('authorization')}")
         return None
+
+    def _absent(self, request: Request) -> Response | Refusal | None:
+        """The 404, if it has no such route."""
+        path, posted = request.url.path, request.method == "POST"
+        name = _ROUTE_NAMES.get(path)
+        if self.kind == "anthropic":
+            return None if posted and name == "messages" else Refusal(404, "Not found")
+        if self.routes is None:
+            return None if posted and path != _COUNT and (name or path == "/tokenize") else Refusal(404, "Not Found")
+        if posted and (name in self.routes or (path == "/tokenize" and self.kind != "openai")):
+            return None
+        return JSONResponse({"detail": "Not Found"}, 404)
+
+    def _invalid(self, request: Request, fields: dict[str, Any]) -> Refusal | None:
+        path = request.url.path
+        if self.kind == "anthropic":
+            refusal = messages_refusal(fields, request.headers, self.max_output, counting=path == _COUNT)
+            return refusal or (None if fields["model"] in self.models else Refusal(404, f"model: {fields['model']}"))
+        return chat_refusal(fields) if self.strict and path == "/v1/chat/completions" else None
+
+    def _prompt(self, fields: dict[str, Any]) -> Tokens:
+        if self.kind == "anthropic":
+            return encode(word for block in prompt_blocks(fields) for word in block.words)
+        return encode(prompt_words(fields))
 
     async def _work(self, request: Request, fields: dict[str, Any], send: Send) -> Response | Refusal | None:
         path, rank = request.url.path, request.headers.get("x-data-parallel-rank", "")
@@ -148,10 +198,12 @@ class SimulatedServer:
             rank = ""
         elif int(rank) >= max(len(self.ranks), 1):
             return Refusal(400, f"data_parallel_rank {rank} is out of range [0, {max(len(self.ranks), 1)}).")
-        prompt = encode(word for name in _PROMPT_FIELDS for word in _words(fields.get(name)))
+        prompt = self._prompt(fields)
+        if path == _COUNT:
+            return JSONResponse({"input_tokens": len(prompt)})
         if path == "/tokenize":
-            tokens = list(map(ord, prompt if self.kind == "vllm" else encode(_tokens(fields.get("content", "")))))
-            return JSONResponse({"tokens": tokens, "count": len(tokens), "max_model_len": self.context})
+            ids = list(map(ord, prompt if self.kind == "vllm" else encode(tokens(fields.get("content", "")))))
+            return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": self.context})
         if path == "/api/show":
             return JSONResponse({"capabilities": ["completion", "tools"], "model_info": {}, "details": {}})
         step = self._script.popleft() if self._script else self.answer(fields) if callable(self.answer) else self.answer
@@ -165,6 +217,12 @@ class SimulatedServer:
             return Refusal(400, "messages must be a list of objects")
         if "embed" in path and "input" not in fields:
             return Refusal(400, "input is required")
+        if (
+            self.strict
+            and self.kind != "anthropic"
+            and (refusal := overflow_refusal(fields, len(prompt), self.context))
+        ):
+            return refusal
         if len(prompt) > self.context:
             return Refusal(400, overflow_message(self.kind, len(prompt), self.context))
         if self.kind == "vllm" and (fields.get("max_tokens") or 0) > self.context:
@@ -185,7 +243,7 @@ class SimulatedServer:
                 self._batched(rank, job, prompt) if self.ranks else self._in_slot(model, job, prompt, width, answer)
             )
             async with reading as pace:
-                writer = FORMATS.get(path, Chat)(job)
+                writer = (AnthropicMessages if self.kind == "anthropic" else FORMATS.get(path, Chat))(job)
                 streams = path in FORMATS and fields.get("stream", path.startswith("/api/"))
                 closing = await self._generate(writer, answer, pace, send if streams else None)
         except asyncio.CancelledError:
@@ -198,7 +256,7 @@ class SimulatedServer:
             return None
         if answer.fault and not job.aborted:
             return Refusal(500, "The simulated server failed.")
-        return JSONResponse(writer.whole()) if path in FORMATS else _other_route(path, fields, job)
+        return JSONResponse(writer.whole()) if path in FORMATS else other_route(path, fields, job)
 
     def _job(self, fields: dict[str, Any], answer: Answer, count: int, prompt_tokens: int) -> Job:
         text = answer.text if answer.text is not None else "" if answer.tool_calls else DEFAULT_ANSWER
@@ -207,10 +265,11 @@ class SimulatedServer:
             text = text.removeprefix(str(last["content"]))
         limit = fields.get("max_tokens") or fields.get("max_output_tokens")
         limit = limit or (None if self.kind == "ollama" else fields.get("max_completion_tokens"))
+        limit, prefix = (fields["max_tokens"], "toolu") if self.kind == "anthropic" else (limit, "call")
         seed = fields.get("seed") or 0
-        texts = [_tokens(text.replace("{seed}", str(seed + index))) for index in range(count)]
+        texts = [tokens(text.replace("{seed}", str(seed + index))) for index in range(count)]
         calls = [
-            (f"call_{random.getrandbits(64):x}", name, given if isinstance(given, str) else json.dumps(given))
+            (f"{prefix}_{random.getrandbits(64):x}", name, given if isinstance(given, str) else json.dumps(given))
             for name, given in answer.tool_calls
         ]
         truncated = limit is not None and len(texts[0]) > limit
@@ -219,6 +278,8 @@ class SimulatedServer:
     @asynccontextmanager
     async def _in_slot(self, model: str, job: Job, prompt: Tokens, width: int, answer: Answer) -> AsyncIterator[None]:
         async with self.engine.slot(model, prompt, width) as (slot, job.cached_tokens):
+            if self.kind == "anthropic":
+                job.cached_tokens, job.cache_written_tokens = self._marked.use(job.request)
             await asyncio.sleep(answer.delay)
             computed = len(prompt) - job.cached_tokens
             self.computed_tokens += computed
@@ -284,35 +345,6 @@ class SimulatedServer:
             elif self.decode_rate:
                 await asyncio.sleep(began + end / self.decode_rate - monotonic())
             yield [writer.delta(index, "".join(text[start:end])) for index, text in enumerate(texts) if text[start:end]]
-
-
-def _other_route(path: str, fields: dict[str, Any], job: Job) -> Response:
-    if path == "/v1/audio/speech":
-        return Response(job.text().encode(), media_type="audio/wav")
-    if path not in ("/v1/embeddings", "/api/embed"):
-        return JSONResponse({"text": job.text()})
-    inputs = fields["input"] if isinstance(fields["input"], list) else [fields["input"]]
-    vectors = [[zlib.crc32(f"{axis}{text}".encode()) / 2**32 for axis in range(8)] for text in inputs]
-    if path == "/api/embed":
-        return JSONResponse({"model": fields["model"], "embeddings": vectors, "prompt_eval_count": job.prompt_tokens})
-    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-    usage = {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
-    return JSONResponse({"object": "list", "model": fields["model"], "data": data, "usage": usage})
-
-
-def _words(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield from value.split()
-    elif isinstance(value, dict):
-        for key in sorted(value.keys() - {"type", "cache_control"}, key=lambda key: key != "role"):
-            yield from _words(value[key])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _words(item)
-
-
-def _tokens(text: str) -> list[str]:
-    return re.findall(r"\s*\S+|\s+", text)
 
 
 def _joined(events: Iterable[Event]) -> bytes:
