@@ -9,8 +9,8 @@ import pytest
 from playwright.async_api import async_playwright
 
 from benchmarks.processes import CACHE, ROOT
-from llmgate.testing import rig
-from tests.support import raw_server
+from llmgate.testing import SimulatedServer, rig
+from tests.support import fronting, raw_server
 
 MODULES = CACHE / "clients/node_modules"
 RECIPES = (ROOT / "docs/clients.md").read_text()
@@ -26,17 +26,24 @@ def node_modules(tmp_path):
 
 @pytest.fixture
 def as_in_the_docs(tmp_path):
-    """A gateway, and a way to run a client with the docs' recipes, a bare environment and nowhere else to go."""
+    """A gateway, and a way to run a client with the docs' recipes, a bare environment and nowhere else to go.
+
+    Its backend is a simulated server or the URL of a running one, with the backend's options.
+    """
 
     @contextlib.asynccontextmanager
-    async def set_up(server):
+    async def set_up(server, *, plugins=(), **options):
         strays = []
 
         async def dead_end(wire):
             strays.append((await wire.request())[0].split(b"\r\n")[0])
 
-        keys = {"use": "auth", "keys": [{"name": "me", "key": "sk-test"}]}
-        async with rig(server, plugins=[keys, "compat"]) as test, raw_server(dead_end) as proxy:
+        plugins = [{"use": "auth", "keys": [{"name": "me", "key": "sk-test"}]}, *plugins]
+        if isinstance(server, SimulatedServer):
+            gateway = rig((server, options), plugins=plugins)
+        else:
+            gateway = fronting({"url": server, **options}, plugins=plugins)
+        async with gateway as test, raw_server(dead_end) as proxy:
             recipes = RECIPES.replace("http://127.0.0.1:4000", test.url).replace("$LLMGATE_KEY", "sk-test")
             (tmp_path / ".codex").mkdir(exist_ok=True)
             for kind, title, code in re.findall(r'(?ms)^```(\w+)(?: title="(.+?)")?\n(.*?)^```', recipes):
@@ -45,7 +52,7 @@ def as_in_the_docs(tmp_path):
             env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "LLMGATE_KEY": "sk-test", "NO_PROXY": "127.0.0.1"}
             env |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], proxy) | dict(re.findall(r"export (\w+)=(.*)", recipes))
 
-            async def run(*command):
+            async def run(*command, status=0):
                 pipes = dict.fromkeys(["stdout", "stderr"], asyncio.subprocess.PIPE)
                 process = await asyncio.create_subprocess_exec(
                     *command, env=env, cwd=tmp_path, stdin=asyncio.subprocess.DEVNULL, **pipes
@@ -55,7 +62,7 @@ def as_in_the_docs(tmp_path):
                 finally:
                     if process.returncode is None:
                         process.kill()
-                assert (process.returncode, strays) == (0, []), complained
+                assert (process.returncode, strays) == (status, []), (said, complained)
                 return said.decode()
 
             yield SimpleNamespace(run=run, rig=test)
