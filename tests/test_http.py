@@ -13,7 +13,7 @@ import pytest
 
 from llmgate import hookimpl
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, chat_body, rig, until
-from tests.support import HELLO, anthropic_client, openai_client
+from tests.support import HELLO, anthropic_client, off, openai_client
 
 CHAT = "/v1/chat/completions"
 LIMITED = {"use": "auth", "keys": [{"name": "web", "key": "k", "models": ["sim"]}]}
@@ -35,7 +35,7 @@ async def test_each_route_goes_in_its_own_dialect_to_a_backend_that_has_it(kind,
     other = SimulatedServer(
         kind="ollama" if kind != "ollama" else "vllm", models=["sim" if kind != "vllm" else "other"]
     )
-    async with rig(other, SimulatedServer(kind=kind)) as test:
+    async with rig(other, SimulatedServer(kind=kind), plugins=off("translate") if kind == "ollama" else []) as test:
         reply = await test.client.post(f"{path}?x=1", json=chat_body(input="a"))
         assert (reply.status_code, reply.headers["x-llmgate-backend"]) == (200, "b")
         received = test.servers[1].requests[0]

@@ -91,6 +91,7 @@ def test_stages_outrank_the_list_and_default_routers_run_first():
     listed = ["resume", "vote", plugin("second", **hooks), "heartbeat", plugin("third", **hooks), "balance"]
     gateway = Gateway(plugins=[*listed, plugin("guard", Stage.GUARD, **hooks)])
     assert gateway.providers("handle") == [
+        "responses",
         "guard",
         "heartbeat",
         "second",
@@ -102,11 +103,14 @@ def test_stages_outrank_the_list_and_default_routers_run_first():
         "failover",
     ]
     assert gateway.providers("route") == [
+        "responses",
         "balance",
         "affinity",
         "slots",
         "fanout",
         "followups",
+        "translate",
+        "ollama",
         "guard",
         "second",
         "third",
@@ -124,7 +128,7 @@ def test_an_instance_replaces_its_default_and_equal_plugins_are_both_kept():
     heartbeat = Heartbeat(interval=1)
     gateway = Gateway(plugins=[heartbeat, Twin(), Twin()])
     assert [p.instance for p in gateway.plugins if p.name == "heartbeat"] == [heartbeat]
-    assert gateway.providers("rewrite") == ["slots", "Twin", "Twin-3"]
+    assert gateway.providers("rewrite") == ["responses", "slots", "Twin", "Twin-3"]
 
 
 async def bare_generator(self, call):

@@ -8,16 +8,19 @@ from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, ch
 from tests.support import HELLO, SSE_HEAD, anthropic_client, chunked, chunks_of, off, openai_client, raw_rig
 
 
-@pytest.mark.parametrize("plugins", [[], ["compat"]])
-async def test_a_plain_call_loses_its_stream_options(plugins):
-    async with rig(SimulatedServer(kind="vllm"), plugins=plugins) as test:
+@pytest.mark.parametrize(
+    ("kind", "plugins", "kept"), [("vllm", [], False), ("llama.cpp", [], True), ("llama.cpp", ["compat"], False)]
+)
+async def test_a_plain_call_loses_its_stream_options(kind, plugins, kept):
+    async with rig(SimulatedServer(kind=kind), plugins=plugins) as test:
         await test.chat(stream_options={"include_usage": True})
-    assert ("stream_options" in test.servers[0].requests[0].json) == (not plugins)
+    assert ("stream_options" in test.servers[0].requests[0].json) == kept
 
 
-async def test_the_sdks_response_helper_works_on_llama_cpps_events():
+@pytest.mark.parametrize("plugins", [[], ["compat"]])
+async def test_the_sdks_response_helper_works_on_llama_cpps_events(plugins):
     server = SimulatedServer(answer=Answer(DEFAULT_ANSWER, tool_calls=[("add", {"a": 1})]))
-    async with rig(server, plugins=["compat"]) as test, openai_client(test.url) as sdk:
+    async with rig(server, plugins=plugins) as test, openai_client(test.url) as sdk:
         async with sdk.responses.stream(model="sim", input="Hello") as stream:
             events = [event async for event in stream]
     assert [event.sequence_number for event in events] == list(range(len(events)))

@@ -16,7 +16,7 @@ async def respond(sdk, stream, **fields):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_follow_up_returns_to_its_backend_and_only_for_its_caller(stream):
-    servers = [SimulatedServer(kind="vllm") for _ in range(3)]
+    servers = [SimulatedServer(kind="openai") for _ in range(3)]
     async with rig(*servers, plugins=[KEYS]) as test, openai_client(test.url, "ada") as ada:
         previous = await respond(ada, stream)
         for _ in range(4):
@@ -34,7 +34,7 @@ async def test_a_follow_up_returns_to_its_backend_and_only_for_its_caller(stream
 
 
 async def test_an_id_that_a_heartbeat_made_up_leads_home_too():
-    servers = [SimulatedServer(kind="vllm") for _ in range(2)]
+    servers = [SimulatedServer(kind="openai") for _ in range(2)]
     servers[0].script(Answer(hold=(release := asyncio.Event())))
     plugins = [KEYS, {"use": "heartbeat", "interval": 0.02}]
     async with rig(*servers, plugins=plugins) as test, openai_client(test.url, "ada") as ada:
@@ -63,12 +63,12 @@ async def test_no_spelling_gets_past_the_check(fields):
 
 
 async def test_with_no_authenticator_the_backend_judges_an_unknown_id():
-    async with rig() as test, openai_client(test.url) as sdk:
+    async with rig(SimulatedServer(kind="vllm")) as test, openai_client(test.url) as sdk:
         assert await respond(sdk, False, previous_response_id="resp_from_before_a_restart")
 
 
 async def test_a_follow_up_for_a_model_that_its_backend_lacks_is_not_worth_retrying():
-    servers = SimulatedServer(kind="vllm"), SimulatedServer(["other"], kind="vllm")
+    servers = SimulatedServer(kind="openai"), SimulatedServer(["other"], kind="openai")
     async with rig(*servers) as test, openai_client(test.url) as sdk:
         with pytest.raises(openai.BadRequestError, match=r"lacks 'other'\. Send the whole conversation"):
             await sdk.responses.create(model="other", input="More", previous_response_id=await respond(sdk, False))

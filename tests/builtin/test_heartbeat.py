@@ -84,7 +84,7 @@ async def test_the_sdks_take_beats_in_their_stride():
 
 
 @pytest.mark.parametrize("after", [0, 3])
-@pytest.mark.parametrize("kind", ["vllm", "llama.cpp"])
+@pytest.mark.parametrize("kind", ["openai", "llama.cpp"])
 async def test_a_responses_stream_has_one_created_one_id_and_rising_numbers(kind, after):
     hold, auth = asyncio.Event(), {"use": "auth", "keys": [{"name": name, "key": name} for name in "pq"]}
     server = SimulatedServer(kind=kind)
@@ -104,7 +104,11 @@ async def test_a_responses_stream_has_one_created_one_id_and_rising_numbers(kind
         for key, status in (("p", 200), ("q", 400)):
             reply = await test.client.post("/v1/responses", json=follow_up, headers={"x-api-key": key})
             assert reply.status_code == status
-        assert [request.json["previous_response_id"] for request in list(server.requests)[1:]] == [real]
+        (sent,) = [request.json for request in list(server.requests)[1:]]
+        if kind == "openai":
+            assert sent["previous_response_id"] == real
+        else:
+            assert sent["input"][-1] == events[-1]["response"]["output"][0]
 
 
 async def test_a_beat_never_falls_inside_an_event():

@@ -23,7 +23,8 @@ async def test_the_ollama_package_sees_one_server_with_all_that_its_routes_can_s
     async with pool("all") as (test, client):
         listed = (await client.list()).models
         assert [(model.model, model.size) for model in listed] == [
-            (f"home/{n}", 1000) for n in ("a:latest", "b:8b", "c:1b")
+            *((f"home/{n}", 1000) for n in ("a:latest", "b:8b", "c:1b")),
+            ("home/not-ollama", 0),
         ]
         assert (await client.ps()).models == []
         assert (await client.chat("home/c:1b", HELLO)).message.content == DEFAULT_ANSWER
@@ -58,7 +59,7 @@ async def test_show_does_not_wait_for_a_model_swap():
 async def test_a_gateway_behind_a_gateway_is_not_taken_for_ollama(models):
     async with rig(SimulatedServer(models)) as inner, fronting(inner.url) as outer:
         assert [backend.kind for backend in outer.gateway.pool] == ["openai"]
-        assert (await inner.client.get("/api/tags")).json() == {"models": []}
+        assert [model["name"] for model in (await inner.client.get("/api/tags")).json()["models"]] == models
 
 
 async def test_a_model_is_one_model_with_and_without_latest():

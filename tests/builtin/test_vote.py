@@ -194,8 +194,8 @@ async def test_v1_request_returns_every_ballot():
     [
         *(("/v1/completions", {"redundancy": bad}, "positive integer") for bad in (0, -1, 1.5, "3", True, [3])),
         ("/v1/completions", {"redundancy": 65, "n": 2}, "limits.choices"),
-        ("/v1/messages", {"redundancy": 3}, "not for /v1/messages"),
-        ("/v1/embeddings", {"redundancy": 3}, "not for /v1/embeddings"),
+        ("/completion", {"redundancy": 3}, "not served for /completion"),
+        ("/v1/embeddings", {"redundancy": 3}, "not served for /v1/embeddings"),
     ],
 )
 async def test_a_vote_that_cannot_be_held_is_a_400_that_says_why(path, fields, cause):

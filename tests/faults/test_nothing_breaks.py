@@ -93,10 +93,10 @@ async def test_ollamas_cloud_models_wait_for_no_local_one():
 @pytest.mark.parametrize("path", ["/v1/messages/count_tokens", "/v1/responses"])
 async def test_a_route_that_a_backend_lacks_is_served_by_another_or_finally_refused(path, answer):
     lacking = [Mock(answer) for _ in range(4)]
-    async with mocked(*lacking, Mock({"input_tokens": 1})) as test:
+    async with mocked(*lacking, Mock({"input_tokens": 1}), plugins=off("translate")) as test:
         assert [(await test.client.post(path, json=chat_body())).status_code for _ in range(3)] == [200] * 3
         assert [len(server.requests) for server in lacking] == [1] * 4
-    async with mocked(lacking[0]) as test:
+    async with mocked(lacking[0], plugins=off("translate")) as test:
         assert (await test.client.post(path, json=chat_body())).status_code == 404
 
 

@@ -48,10 +48,10 @@ async def test_a_vote_that_cannot_be_held_is_refused():
         assert not test.servers[0].requests
         assert (await test.chat(redundancy=1)).status_code == 200
     async with rig(plugins=[{"use": "vote", "models": {"sim": 3}}]) as test:
-        body = chat_body(max_tokens=9)
-        reply = await test.client.post("/v1/messages", json=body)
+        body = {"model": "sim", "prompt": "Hello"}
+        reply = await test.client.post("/completion", json=body)
         assert (reply.status_code, "are votes here" in reply.text) == (400, True)
-        assert (await test.client.post("/v1/messages", json=body, headers={"x-llmgate-redundancy": "1"})).is_success
+        assert (await test.client.post("/completion", json=body, headers={"x-llmgate-redundancy": "1"})).is_success
         assert (await test.client.post("/v1/embeddings", json={"model": "sim", "input": "x"})).is_success
 
 
@@ -129,12 +129,15 @@ async def test_an_adapter_on_sglang_is_asked_for_with_its_parent():
         assert [body["model"] for body in server.bodies] == ["base:sql", "base"]
 
 
-async def test_a_field_that_a_server_would_ignore_goes_to_another_or_is_refused():
+@pytest.mark.parametrize(
+    ("plugins", "code"), [([], "previous_response_not_found"), (off("translate"), "unsupported_parameter")]
+)
+async def test_a_field_that_a_server_would_ignore_goes_to_another_or_is_refused(plugins, code):
     body = {"model": "sim", "input": "And then?", "previous_response_id": "resp_1"}
-    async with rig(ollama := SimulatedServer(kind="ollama")) as test:
+    async with rig(ollama := SimulatedServer(kind="ollama"), plugins=plugins) as test:
         reply = await test.client.post("/v1/responses", json=body)
-        assert (*error_of(reply), len(ollama.requests)) == (400, "unsupported_parameter", 0)
-    async with rig(SimulatedServer(kind="ollama"), SimulatedServer(kind="vllm")) as test:
+        assert (*error_of(reply), len(ollama.requests)) == (400, code, 0)
+    async with rig(SimulatedServer(kind="ollama"), SimulatedServer(kind="vllm"), plugins=plugins) as test:
         replies = [await test.client.post("/v1/responses", json=body) for _ in range(3)]
         assert {reply.headers["x-llmgate-backend"] for reply in replies} == {"b"}
 
