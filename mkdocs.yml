@@ -23,6 +23,8 @@ nav:
       - testing.md
   - How it works:
       - life-of-a-call.md
+      - translation.md
+      - responses.md
       - scheduling.md
       - failures.md
       - heartbeats.md

@@ -38,7 +38,7 @@ from llmgate.testing import (
     rig,
     serve,
 )
-from tests.support import chunks_of, configure_django, text_of
+from tests.support import configure_django, text_of
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("plugins/*/README.md"))]
@@ -168,15 +168,6 @@ async def test_the_recipe_for_a_vote_spreads_its_ballots_and_outvotes_one():
     async with rig(*servers, plugins=[recipes().BestOfThree()]) as test:
         assert text_of((await test.chat(stream=True)).content) == "Paris."
         assert [len(server.requests) for server in servers] == [1, 1, 1]
-
-
-async def test_the_example_of_a_guard_refuses_in_mid_stream_and_frees_the_backend():
-    server = SimulatedServer(answer=Answer("This is CONFIDENTIAL and more", after=4, hold=asyncio.Event()))
-    async with rig(server, plugins=[recipes("hooks").NoSecrets()]) as test:
-        reply = await test.chat(stream=True)
-        assert "CONFIDENTIAL" not in reply.text
-        assert chunks_of(reply.content)[-1]["error"]["code"] == "withheld"
-        await test.idle()
 
 
 async def test_the_example_of_admit_serves_votes_and_fan_out_without_overfilling():

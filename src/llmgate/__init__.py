@@ -16,8 +16,8 @@ from llmgate.gateway import Gateway
 from llmgate.headers import Headers
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.specs import Stage, hookimpl
+from llmgate.protocol.blocks import Block
 from llmgate.protocol.messages import Message
-from llmgate.protocol.parts import Part
 from llmgate.record import Attempt, Record, Usage
 from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
@@ -30,11 +30,11 @@ from llmgate.upstream.transports.base import Transport, UpstreamRequest, Upstrea
 __version__ = "0.1.0"
 
 __all__ = [
-    "Attempt", "Backend", "BackendError", "Broadcast", "Call", "CallNext", "Caller", "Candidates", "Claim", "Client",
-    "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group", "Headers",
-    "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
-    "NoBackendError", "Once", "Part", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record",
-    "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Transport",
-    "UpstreamRequest", "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out", "hookimpl",
-    "invalid", "printable", "read_json", "read_toml", "without_overflow",
+    "Attempt", "Backend", "BackendError", "Block", "Broadcast", "Call", "CallNext", "Caller", "Candidates", "Claim",
+    "Client", "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group",
+    "Headers", "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
+    "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply",
+    "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Transport", "UpstreamRequest",
+    "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable",
+    "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

@@ -169,7 +169,7 @@ class Call(Struct, frozen=True, eq=False):
         return jsontext.loads(self.body.raw)
 
     def messages(self) -> list[Message]:
-        """Its prompt in any dialect, decoded afresh. Edit the list and its parts, and pass it to `with_messages`."""
+        """Its prompt in any dialect, decoded afresh. Edit the list and its blocks, and pass it to `with_messages`."""
         return read_messages(self.route.operation, self.body)
 
     def with_messages(self, messages: Sequence[Message]) -> Call:

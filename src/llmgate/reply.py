@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from llmgate.headers import Headers
 from llmgate.protocol import jsontext
+from llmgate.protocol.blocks import Edit, edit_answer
 from llmgate.protocol.dialects.base import Dialect
 from llmgate.protocol.editor import Editor, Unit
 from llmgate.protocol.events import SSE, Event
-from llmgate.protocol.parts import Edit, edit_answer
 
 if TYPE_CHECKING:
     from llmgate.backends.backend import Backend
@@ -63,7 +63,7 @@ class Reply(Struct, frozen=True, eq=False):
         return replace(self, headers=self.headers | {"content-type": content_type}, body=b"", stream=batches)
 
     def edited(self, dialect: Dialect, edit: Edit, unit: Unit = "line") -> Reply:
-        """Passes each part to `edit`, which may change it or raise. A stream's text comes in whole units."""
+        """Passes each block to `edit`, which may change it or raise. A stream's text comes in whole units."""
         if self.stream is not None:
             return replace(self, stream=_edited(self.stream, dialect.editor(edit, unit)))
         try:
@@ -90,5 +90,6 @@ async def _batches(events: Iterable[Event] | AsyncIterable[Event]) -> AsyncItera
 
 async def _edited(stream: AsyncIterator[Sequence[Event]], editor: Editor) -> AsyncIterator[Sequence[Event]]:
     async for batch in stream:
-        if events := [edited for event in batch for edited in editor.feed(event)]:
-            yield events
+        for event in batch:  # One by one, so that what passed is sent even if the next is refused.
+            if events := list(editor.feed(event)):
+                yield events

@@ -239,7 +239,7 @@ async def test_an_admins_changes_reach_running_workers_and_later_ones(cluster):
 
 
 async def test_a_follow_up_finds_its_response_through_another_worker(cluster):
-    await cluster.server(), await cluster.server()
+    await cluster.server(kind="openai"), await cluster.server(kind="openai")
     one, other = await cluster.worker(ADMIN), await cluster.worker(ADMIN)
     for number in range(2):
         first = await one.client.post("/v1/responses", json={"model": "sim", "input": f"{number}"}, headers=AS_ADMIN)
@@ -269,7 +269,7 @@ async def test_round_trips_for_a_call_when_nothing_waits(cluster, store, proxy, 
 
 
 async def test_round_trips_that_the_responses_api_adds(cluster, store, proxy):
-    await cluster.server(slots=2), await cluster.server(slots=2)
+    await cluster.server(slots=2, kind="openai"), await cluster.server(slots=2, kind="openai")
     worker, body = await cluster.worker(url=proxy.url), {"model": "sim", "input": "Hello"}
     for trips in (3, 5):
         proxy.sent.clear()

@@ -4,9 +4,9 @@ import re
 from collections.abc import Hashable, Iterable
 from typing import Literal
 
+from llmgate.protocol.blocks import REASONING_FIELDS, Block, Edit, Kind, edit_answer, remove_tokens
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
-from llmgate.protocol.parts import REASONING_FIELDS, Edit, Kind, Part, edit_answer, remove_tokens
 
 Unit = Literal["word", "line", "whole"]
 _UP_TO_LAST_BREAK = {"word": re.compile(r".*\s", re.DOTALL), "line": re.compile(r".*\n", re.DOTALL), "whole": None}
@@ -41,12 +41,12 @@ class Editor:
             self._held.setdefault(key, []).append(piece)
             return ""
         end = found.end() if found and not last else len(piece)
-        part = Part(kind, "".join([*self._held.pop(key, ()), piece[:end]]))
+        block = Block(kind, "".join([*self._held.pop(key, ()), piece[:end]]))
         if not last:
             self._held[key] = [piece[end:]]
-        if part.text:
-            self._edit(part)
-        return part.text
+        if block.text:
+            self._edit(block)
+        return block.text
 
     def _release_fields(self, index: Hashable, delta: Json, *, last: bool) -> None:
         """For a delta that has the fields of a whole message. Reasoning ends where the text begins."""

@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
+from llmgate.protocol.blocks import Block, Place, places
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.jsontext import Json
-from llmgate.protocol.parts import Part, Place, places
 
 _OTHER_TEXT = ("input", "prompt", "suffix", "input_suffix", "query", "documents", "content")
 _ROLES = {"reasoning": "assistant", "tool_call": "assistant", "tool_result": "tool", "text": "user"}
@@ -28,14 +28,14 @@ class Message:
 
     def __init__(self, role: str, text: str = "", source: _Source | None = None) -> None:
         self.role, self.source = role, source
-        self.parts = tuple(place.read() for place in source.places) if source else (Part("text", text),)
+        self.blocks = tuple(place.read() for place in source.places) if source else (Block("text", text),)
 
     @property
     def text(self) -> str:
-        return "\n".join(part.text for part in self.parts if part.kind in ("text", "tool_result"))
+        return "\n".join(block.text for block in self.blocks if block.kind in ("text", "tool_result"))
 
     def __repr__(self) -> str:
-        return f"<Message {self.role} of {len(self.parts)} parts>"
+        return f"<Message {self.role} of {len(self.blocks)} blocks>"
 
 
 def read_messages(operation: Operation, body: Body) -> list[Message]:
@@ -59,8 +59,8 @@ def write_messages(operation: Operation, body: Body, messages: Sequence[Message]
     for message in messages:
         leading &= message.role == "system"
         if source := message.source:
-            for place, part in zip(source.places, message.parts, strict=True):
-                place.write(part)
+            for place, block in zip(source.places, message.blocks, strict=True):
+                place.write(block)
             values.setdefault(source.field, []).append(source.box[0])
             whole |= set() if source.listed else {source.field}
         elif leading and system and operation.has_prompt:

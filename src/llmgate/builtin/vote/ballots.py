@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from llmgate import BackendError, Call, CallNext, Failure, GatewayError, Group, Part, Reply, fan_out
+from llmgate import BackendError, Block, Call, CallNext, Failure, GatewayError, Group, Reply, fan_out
 from llmgate.builtin.vote.compare import is_empty
 from llmgate.builtin.vote.tally import Tally
 from llmgate.protocol import OPENAI, Dialect
@@ -95,7 +95,7 @@ class Poll:
 def _completion(reply: Reply, dialect: Dialect) -> dict[str, Any]:
     """One server's nonsense must cost only its own ballot."""
     try:
-        completion: dict[str, Any] = reply.json() if dialect is OPENAI else _as_chat(dialect.parts_of(reply.json()))
+        completion: dict[str, Any] = reply.json() if dialect is OPENAI else _as_chat(dialect.blocks_of(reply.json()))
         if (choices := completion["choices"]) and all(isinstance(one.get("message", {}), dict) for one in choices):
             return completion
     except (ValueError, LookupError, TypeError, AttributeError):
@@ -103,10 +103,10 @@ def _completion(reply: Reply, dialect: Dialect) -> dict[str, Any]:
     raise BackendError(Failure.SERVER, "A backend's answer is not a completion.", backend=reply.backend)
 
 
-def _as_chat(parts: list[Part]) -> dict[str, Any]:
+def _as_chat(blocks: list[Block]) -> dict[str, Any]:
     """So that one way to compare serves every dialect."""
-    text, reasoning = ("".join(part.text for part in parts if part.kind == kind) for kind in ("text", "reasoning"))
-    functions = [{"name": part.name, "arguments": part.text} for part in parts if part.kind == "tool_call"]
+    text, reasoning = ("".join(block.text for block in blocks if block.kind == kind) for kind in ("text", "reasoning"))
+    functions = [{"name": block.name, "arguments": block.text} for block in blocks if block.kind == "tool_call"]
     calls = [{"type": "function", "function": function} for function in functions]
     message = {"role": "assistant", "content": text, "reasoning_content": reasoning, "tool_calls": calls}
     return {"choices": [{"index": 0, "message": message}]}

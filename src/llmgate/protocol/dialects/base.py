@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 from llmgate.errors import GatewayError
 from llmgate.protocol import jsontext
+from llmgate.protocol.blocks import Block, places
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.completions import usage_object
 from llmgate.protocol.dialects.meter import Meter
@@ -13,7 +14,6 @@ from llmgate.protocol.editor import Editor
 from llmgate.protocol.events import SSE, Event
 from llmgate.protocol.jsontext import Json
 from llmgate.protocol.overflow import Overflow
-from llmgate.protocol.parts import Part, places
 from llmgate.record import Usage
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
@@ -86,7 +86,7 @@ class Dialect:
         """A decoded answer that reports these counts."""
         return answer | {"usage": usage_object(usage)}
 
-    def parts_of(self, answer: Json) -> list[Part]:
+    def blocks_of(self, answer: Json) -> list[Block]:
         """The text, reasoning and tool calls of a decoded answer."""
         return [place.read() for place in places([answer], 0)]
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Iterator
 
 from llmgate.protocol import jsontext
+from llmgate.protocol.blocks import Block, Edit, Kind, edit_answer
 from llmgate.protocol.dialects.completions import add_tool_call, choices_of
 from llmgate.protocol.editor import Editor, Unit
 from llmgate.protocol.events import DONE, Event
 from llmgate.protocol.jsontext import Json
-from llmgate.protocol.parts import Edit, Kind, Part, edit_answer
 
 _BLOCKS: dict[str, Kind] = {"text": "text", "thinking": "reasoning"}
 
@@ -102,10 +102,10 @@ class MessagesEditor(Editor):
         elif index in self._calls:
             start, pieces = self._calls.pop(index)
             block = start["content_block"]
-            part = Part("tool_call", "".join(pieces) or jsontext.encode(block["input"]).decode(), block["name"])
-            self._edit(part)
-            yield Event.sse(start | {"content_block": block | {"name": part.name, "input": {}}}, start["type"])
-            yield _block_delta(index, {"type": "input_json_delta", "partial_json": part.text})
+            call = Block("tool_call", "".join(pieces) or jsontext.encode(block["input"]).decode(), block["name"])
+            self._edit(call)
+            yield Event.sse(start | {"content_block": block | {"name": call.name, "input": {}}}, start["type"])
+            yield _block_delta(index, {"type": "input_json_delta", "partial_json": call.text})
 
     def _text(self, index: int, piece: str = "", *, last: bool = False) -> Iterator[Event]:
         name = self._texts[index]

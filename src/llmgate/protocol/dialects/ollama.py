@@ -54,8 +54,8 @@ class Ollama(Dialect):
         return answer | {"prompt_eval_count": usage.prompt_tokens, "eval_count": usage.completion_tokens}
 
     def text_in(self, event: Json) -> str | None:
-        parts = self.parts_of(event)
-        return None if event.get("done") or any(p.kind != "text" for p in parts) else "".join(p.text for p in parts)
+        blocks = self.blocks_of(event)
+        return None if event.get("done") or any(p.kind != "text" for p in blocks) else "".join(p.text for p in blocks)
 
     def as_events(self, answer: Json, *, include_usage: bool = False) -> Iterable[Event] | None:
         return [Event.line(answer)]

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
+from llmgate.protocol.blocks import Block, Edit, Kind, edit_answer
 from llmgate.protocol.editor import Editor, Unit
 from llmgate.protocol.events import Event
 from llmgate.protocol.jsontext import Json
-from llmgate.protocol.parts import Edit, Kind, Part, edit_answer
 
 _TEXTS: dict[str, Kind] = {
     **dict.fromkeys(("response.output_text", "response.refusal"), "text"),
@@ -27,8 +27,8 @@ class ResponsesEditor(Editor):
         """For each text that is being streamed: a delta of it, and its pieces before and after the edit."""
         self._calls: dict[str, Json] = {}
         """The event that began each tool call which is held."""
-        self._known: dict[tuple[bool, str, str], Part] = {}
-        """What each whole part became, so that it is edited only once."""
+        self._known: dict[tuple[bool, str, str], Block] = {}
+        """What each whole block became, so that it is edited only once."""
 
     def _edited(self, event: Event, data: Json) -> Iterable[Event]:
         events = []
@@ -64,7 +64,7 @@ class ResponsesEditor(Editor):
             if item_id in ("", delta.get("item_id")):
                 kind = _TEXTS[self._open.pop(key)[0]["type"].removesuffix(".delta")]
                 rest = self._release(key, kind, last=True)
-                self._known[False, "", "".join(before)] = Part(kind, "".join([*after, rest]))
+                self._known[False, "", "".join(before)] = Block(kind, "".join([*after, rest]))
                 if rest:
                     yield delta | {"delta": rest}
 
@@ -74,13 +74,13 @@ class ResponsesEditor(Editor):
         for name in ("part", "item", "response"):
             edit_answer(data.get(name), self._as_before)
 
-    def _as_before(self, part: Part) -> None:
-        key = part.kind == "tool_call", part.name, part.text
+    def _as_before(self, block: Block) -> None:
+        key = block.kind == "tool_call", block.name, block.text
         if key in self._known:
-            part.text, part.name = self._known[key].text, self._known[key].name
+            block.text, block.name = self._known[key].text, self._known[key].name
         else:
-            self._edit(part)
-            self._known[key] = part
+            self._edit(block)
+            self._known[key] = block
 
 
 def _call_steps(added: Json, item: Json) -> Iterator[Json]:

@@ -1,6 +1,7 @@
 """Finds the text and the tool calls in a message or a whole answer. The dialects' names for them never clash."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -20,7 +21,7 @@ _ARGUMENTS = {
 }
 
 
-class Part(Struct):
+class Block(Struct):
     """Some text, or a tool call, whose `text` is then its arguments."""
 
     kind: Kind
@@ -28,40 +29,43 @@ class Part(Struct):
     name: str = ""
 
 
-Edit = Callable[[Part], None]
+Edit = Callable[[Block], None]
 
 
 class Place(Struct, frozen=True):
-    """Where a part is in decoded JSON."""
+    """Where a block is in decoded JSON."""
 
     kind: Kind
     holder: Any
     key: str | int
 
-    def read(self) -> Part:
+    def read(self) -> Block:
         if self.kind != "tool_call":
-            return Part(self.kind, self.holder[self.key])
+            return Block(self.kind, self.holder[self.key])
         value = self.holder.get(self.key, "")
+        if isinstance(value, str) and "\\u" in value:  # Escapes would hide letters from a plugin's patterns.
+            with suppress(ValueError):
+                value = jsontext.encode(jsontext.loads(value.encode())).decode()
         text = value if isinstance(value, str) else jsontext.encode(value).decode()
-        return Part(self.kind, text, str(self.holder.get("name", "")))
+        return Block(self.kind, text, str(self.holder.get("name", "")))
 
-    def write(self, part: Part) -> bool:
+    def write(self, block: Block) -> bool:
         """Returns whether that changed anything."""
-        if part == (old := self.read()):
+        if block == (old := self.read()):
             return False
-        if part.name != old.name:
-            self.holder["name"] = part.name
+        if block.name != old.name:
+            self.holder["name"] = block.name
         as_object = self.kind == "tool_call" and not isinstance(self.holder.get(self.key, ""), str)
-        self.holder[self.key] = jsontext.loads(part.text.encode()) if as_object else part.text
+        self.holder[self.key] = jsontext.loads(block.text.encode()) if as_object else block.text
         return True
 
     def edit(self, edit: Edit) -> bool:
-        edit(part := self.read())
-        return self.write(part)
+        edit(block := self.read())
+        return self.write(block)
 
 
 def places(holder: Any, key: str | int, kind: Kind = "text") -> Iterator[Place]:
-    """The parts in `holder[key]`, in the order that a model reads or writes them."""
+    """The blocks in `holder[key]`, in the order that a model reads or writes them."""
     value = holder[key]
     if isinstance(value, str):
         if value:
