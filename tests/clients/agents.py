@@ -30,6 +30,7 @@ PICTURE_URL = f"data:image/png;base64,{base64.b64encode(red_png()).decode()}"
 
 
 class ClaudeCode:
+    path = "/v1/messages"
     reader = viewer = "Read"
 
     def __init__(self, folder):
@@ -40,13 +41,16 @@ class ClaudeCode:
 
     viewing = reading
 
+    async def ask(self, client, *arguments, status=0):
+        return await client.run(self.folder / "node_modules/.bin/claude", "-p", *arguments, status=status)
+
     async def run(self, client):
         servers = json.dumps({"mcpServers": {"notes": {"command": sys.executable, "args": [NOTES_SERVER]}}})
-        options = ("--mcp-config", servers, "--allowedTools", "mcp__notes__look")
-        return await client.run(self.folder / "node_modules/.bin/claude", "-p", PROMPT, *options)
+        return await self.ask(client, PROMPT, "--mcp-config", servers, "--allowedTools", "mcp__notes__look")
 
 
 class Codex:
+    path = "/v1/responses"
     reader, viewer = "exec_command", "view_image"
 
     def __init__(self, folder):
@@ -58,16 +62,22 @@ class Codex:
     def viewing(self, name):
         return {"path": str(self.folder / name)}
 
-    async def run(self, client):
+    async def ask(self, client, *arguments, status=0):
+        command = (self.folder / "node_modules/.bin/codex", "exec", "--skip-git-repo-check")
+        return await client.run(*command, *arguments, status=status)
+
+    def add_notes_server(self):
         with (self.folder / ".codex/config.toml").open("a") as config:
             settings = {"command": sys.executable, "args": [NOTES_SERVER], "required": True}
             config.write("\n[mcp_servers.notes]\n" + "".join(f"{k} = {json.dumps(v)}\n" for k, v in settings.items()))
+
+    async def run(self, client):
+        self.add_notes_server()
         # An overflow ends Codex's turn. The next turn compacts first, if its window less all the tokens that the
         # session has used is above this limit. With the default limit, a few calls use too many.
-        limit = "model_auto_compact_token_limit=150000"
-        command = (self.folder / "node_modules/.bin/codex", "exec", "--skip-git-repo-check", "-c", limit)
-        await client.run(*command, PROMPT, status=1)
-        return await client.run(*command, "resume", "--last", "Go on.")
+        limit = ("-c", "model_context_window=272000", "-c", "model_auto_compact_token_limit=150000")
+        await self.ask(client, *limit, PROMPT, status=1)
+        return await self.ask(client, *limit, "resume", "--last", "Go on.")
 
 
 class Task:

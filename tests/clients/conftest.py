@@ -32,13 +32,14 @@ def as_in_the_docs(tmp_path):
     """
 
     @contextlib.asynccontextmanager
-    async def set_up(server, *, plugins=(), **options):
+    async def set_up(server, *, plugins=(), keys=True, **options):
         strays = []
 
         async def dead_end(wire):
             strays.append((await wire.request())[0].split(b"\r\n")[0])
 
-        plugins = [{"use": "auth", "keys": [{"name": "me", "key": "sk-test"}]}, *plugins]
+        if keys:
+            plugins = [{"use": "auth", "keys": [{"name": "me", "key": "sk-test"}]}, *plugins]
         if isinstance(server, SimulatedServer):
             gateway = rig((server, options), plugins=plugins)
         else:
@@ -51,6 +52,7 @@ def as_in_the_docs(tmp_path):
                     (tmp_path / (title or ".codex/config.toml")).write_text(code)
             env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "LLMGATE_KEY": "sk-test", "NO_PROXY": "127.0.0.1"}
             env |= dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY"], proxy) | dict(re.findall(r"export (\w+)=(.*)", recipes))
+            env["OLLAMA_HOST"] = test.url
 
             async def run(*command, status=0):
                 pipes = dict.fromkeys(["stdout", "stderr"], asyncio.subprocess.PIPE)
@@ -65,7 +67,7 @@ def as_in_the_docs(tmp_path):
                 assert (process.returncode, strays) == (status, []), (said, complained)
                 return said.decode()
 
-            yield SimpleNamespace(run=run, rig=test)
+            yield SimpleNamespace(run=run, rig=test, url=test.url, env=env)
 
     return set_up
 

@@ -8,13 +8,9 @@ from tests.clients.notes_server import NOTES
 from tests.clients.transcript import read
 
 CONTEXT = 200_000
-# The server's options, its backend's options, and the only path that it should be asked for.
+# The server's options, its backend's options, and the path that should serve every call.
 BACKENDS = {
-    "chat": (
-        {"kind": "openai", "routes": ["chat", "embeddings"], "strict": True},
-        {"routes": ["chat", "embeddings"]},
-        "/v1/chat/completions",
-    ),
+    "chat": ({"kind": "openai", "routes": ["chat", "embeddings"], "strict": True}, {}, "/v1/chat/completions"),
     "anthropic": (
         {"kind": "anthropic", "api_key": "sk-ant"},
         {"kind": "anthropic", "api_key": "sk-ant"},
@@ -47,7 +43,10 @@ async def test_a_task_with_tools_an_image_and_a_compaction(as_in_the_docs, node_
 
     search = ["search"] if program is ClaudeCode else []
     assert [name for name, _ in task.steps] == ["read", *search, "look", "view", "overflow", "compact", "finish"]
-    assert {request.path.removesuffix("/count_tokens") for request in server.requests} == {path}
+    paths = [request.path.removesuffix("/count_tokens") for request in server.requests]
+    if backend == "chat":  # One 404 teaches the gateway that the route is missing.
+        assert paths.pop(0) == agent.path
+    assert set(paths) == {path}
     (refusal,) = server.refusals
     assert "prompt is too long" in refusal.message or refusal.code == "context_length_exceeded"
     assert not any("sk-test" in str(request.headers) for request in server.requests)

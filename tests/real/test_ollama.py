@@ -1,14 +1,16 @@
 """Ollama's own command and the official SDKs, through the gateway, to a real Ollama."""
 
 import asyncio
+import base64
 import itertools
+from array import array
 
 import anthropic
 import openai
 import pytest
 
 from llmgate import State
-from llmgate.testing import until
+from llmgate.testing import loopback_client, until
 from tests.support import HELLO, anthropic_client, fronting, openai_client
 
 QUICK_PROBES = {"use": "health", "interval": 0.2}
@@ -16,6 +18,10 @@ QUICK_PROBES = {"use": "health", "interval": 0.2}
 
 def words(count):
     return [{"role": "user", "content": "word " * count}]
+
+
+def vector(embedding):
+    return list(array("f", base64.b64decode(embedding))) if isinstance(embedding, str) else embedding
 
 
 def names(table):
@@ -28,7 +34,7 @@ async def test_its_command_lists_shows_runs_and_stops(ollama):
         def cli(*arguments):
             return asyncio.to_thread(ollama.cli, test.url, *arguments)
 
-        assert names(await cli("list")) == {"short:latest", "polite:latest", "long:latest"}
+        assert names(await cli("list")) == {f"{name}:latest" for name in ("short", "polite", "long", "qwen3", "embed")}
         assert await cli("show", "short") == ollama.cli(ollama.url, "show", "short")
         assert await cli("run", "short", "Hello") == ollama.cli(ollama.url, "run", "short", "Hello") != ""
         assert names(await cli("ps")) == names(ollama.cli(ollama.url, "ps")) != set()
@@ -87,11 +93,57 @@ async def test_an_overflow_goes_to_its_fallback_whole(ollama):
     assert (test.records[0].model.split(":")[0], answer["usage"]["prompt_tokens"] > 550) == ("long", True)
 
 
-async def test_a_history_that_it_would_ignore_is_refused(ollama):
+async def test_a_history_that_it_would_ignore_is_replayed(ollama):
     async with fronting(ollama.url) as test, openai_client(test.url) as gpt:
-        first = await gpt.responses.create(model="short", input="Hello", max_output_tokens=1)
-        with pytest.raises(openai.BadRequestError, match="previous_response_id"):
-            await gpt.responses.create(model="short", input="And?", max_output_tokens=1, previous_response_id=first.id)
+        asked = {"model": "short", "max_output_tokens": 4, "temperature": 0}
+        first = await gpt.responses.create(input="Hello", **asked)
+        second = await gpt.responses.create(input="And?", previous_response_id=first.id, **asked)
+        history = [*HELLO, {"role": "assistant", "content": first.output_text}, {"role": "user", "content": "And?"}]
+        whole = await gpt.responses.create(input=history, **asked)
+        with pytest.raises(openai.BadRequestError, match="not found"):
+            await gpt.responses.create(input="And?", previous_response_id="resp_unknown", **asked)
+    assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
+
+
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+async def test_an_embedding_is_of_the_whole_input_or_is_refused(ollama, encoding):
+    # By its size in bytes the second would not fit in 128 tokens.
+    fitting, too_long = ["Hello", "international " * 100], ["Hello", "word " * 300]
+    asked = {"model": "embed", "encoding_format": encoding}
+    async with fronting(ollama.url) as test, openai_client(test.url) as gpt, openai_client(ollama.url) as direct:
+        assert (await direct.embeddings.create(input=too_long, **asked)).usage.prompt_tokens < 300
+        with pytest.raises(openai.BadRequestError):
+            await gpt.embeddings.create(input=too_long, **asked)
+        ours, theirs = [await sdk.embeddings.create(input=fitting, **asked) for sdk in (gpt, direct)]
+    assert test.records[0].code == "context_length_exceeded"
+    assert (ours.model, ours.usage) == (theirs.model, theirs.usage)
+    assert ours.usage.prompt_tokens > 100
+    for one, other in zip(ours.data, theirs.data, strict=True):
+        assert (one.index, type(one.embedding)) == (other.index, str if encoding == "base64" else list)
+        assert vector(one.embedding) == pytest.approx(vector(other.embedding), abs=1e-6)
+
+
+async def test_a_tool_choice_of_none_offers_no_tools(ollama):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    weather = {"name": "weather", "parameters": schema}
+    chat = {"messages": HELLO, "max_tokens": 1, "tools": [{"type": "function", "function": weather}]}
+    responses = {"input": "Hello", "max_output_tokens": 1, "tools": [{"type": "function", **weather}]}
+    messages = {"messages": HELLO, "max_tokens": 1, "tools": [{"name": "weather", "input_schema": schema}]}
+
+    async def prompt_tokens(client, path, body):
+        usage = (await client.post(path, json={"model": "qwen3", **body})).raise_for_status().json()["usage"]
+        return usage.get("prompt_tokens") or usage["input_tokens"] + usage.get("cache_read_input_tokens", 0)
+
+    async with fronting(ollama.url) as test, loopback_client(ollama.url) as direct:
+        bare = await prompt_tokens(direct, "/v1/chat/completions", chat | {"tools": []})
+        assert await prompt_tokens(direct, "/v1/chat/completions", chat | {"tool_choice": "none"}) > bare
+        for path, body, none in [
+            ("/v1/chat/completions", chat, "none"),
+            ("/v1/responses", responses, "none"),
+            ("/v1/messages", messages, {"type": "none"}),
+        ]:
+            assert await prompt_tokens(test.client, path, body) > bare
+            assert await prompt_tokens(test.client, path, body | {"tool_choice": none}) == bare
 
 
 async def test_its_models_stay_listed_while_it_is_off_and_it_serves_again_after_a_restart(ollama):
