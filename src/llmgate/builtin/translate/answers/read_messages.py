@@ -1,6 +1,6 @@
 """Reads an answer of Anthropic's Messages API, whole or as events."""
 
-from llmgate.builtin.translate.answers.writer import Block, Ending, Reason, Writer, malformed
+from llmgate.builtin.translate.answers.writer import CUT, Block, Ending, Reason, Writer, malformed
 from llmgate.builtin.translate.requests.to_messages import ANSWER_TOOL
 from llmgate.protocol import ANTHROPIC, Json, encode
 
@@ -19,6 +19,9 @@ class MessagesReader:
         self._stop: Json = {}
 
     def read_whole(self, answer: Json) -> None:
+        content = answer["content"]
+        if _REASONS.get(answer["stop_reason"]) in CUT and content and content[-1]["type"] == "tool_use":
+            content.pop()  # Even half a call has an object as its input.
         for event in ANTHROPIC.as_events(answer) or ():
             self.read(event.json() or {})
 
@@ -31,6 +34,8 @@ class MessagesReader:
         elif step == "content_block_stop" and (block := self._blocks.get(event["index"])):
             if block.signed and "thinking" in block.signed:
                 block.signed["thinking"] = block.text
+            if block.kind == "text" and not block.pieces:  # The tool that stands in for a format had no arguments.
+                self._writer.add(block, "{}")
             # A call with no whole arguments yet may have been cut, which only the stop reason tells.
             if block.kind != "tool_call" or block.arguments() is not None:
                 self._writer.stop(block)

@@ -23,7 +23,7 @@ class ResponsesWriter(Writer):
         super().__init__(call, hub, prompt_tokens)
         self._response = response_object(call.requested_model, call.body)
         self._output: list[Json] = []
-        self._number = -1
+        self._number = self._index = -1
         self._place: Json = {}
         """Where the deltas of the open block belong. Empty if it is written only once it is whole."""
 
@@ -38,7 +38,7 @@ class ResponsesWriter(Writer):
         if item := next((event["item"] for event in events if "item" in event), None):
             block = self.new("text")
             block.pieces, block.sent = [text], 1
-            self._place = {"item_id": item["id"], "output_index": 0, "content_index": 0}
+            self._index, self._place = 0, {"item_id": item["id"], "output_index": 0, "content_index": 0}
             if not any("part" in event for event in events):
                 self._event("content_part.added", **self._place, part=_part(block, ""))
 
@@ -113,11 +113,12 @@ class ResponsesWriter(Writer):
         return self._end_item(item | {"status": "completed", "input": text})
 
     def _add_item(self, item: Json) -> None:
-        self._place = {"item_id": item["id"], "output_index": len(self._output)}
-        self._event("output_item.added", output_index=len(self._output), item=item)
+        self._index += 1
+        self._place = {"item_id": item["id"], "output_index": self._index}
+        self._event("output_item.added", output_index=self._index, item=item)
 
     def _end_item(self, item: Json, *, keep: bool = True) -> None:
-        self._event("output_item.done", output_index=len(self._output), item=item)
+        self._event("output_item.done", output_index=self._index, item=item)
         self._output += [item] if keep else []
 
     def _event(self, step: str, **fields: object) -> None:

@@ -10,6 +10,7 @@ from llmgate.protocol import BYTES_PER_TOKEN, SSE, Event, Json, loads
 
 Reason = Literal["stop", "length", "tool_calls", "content_filter"]
 Kind = Literal["text", "reasoning", "tool_call"]
+CUT: tuple[Reason, ...] = ("length", "content_filter")
 
 
 @dataclass(eq=False)
@@ -25,7 +26,7 @@ class Block:
     ended: bool = False
     """The backend has said that no more will come."""
     cut: bool = False
-    """It is a tool call that the token cap ended."""
+    """It is a tool call that the token cap or a filter ended."""
     sent: int = -1
     """How many pieces have been written. -1 until it has started."""
 
@@ -108,7 +109,7 @@ class Writer:
 
     def end(self, ending: Ending) -> None:
         for block in self.blocks[self._at :]:
-            block.cut = ending.reason == "length" and block.kind == "tool_call" and block.arguments() is None
+            block.cut = ending.reason in CUT and block.kind == "tool_call" and block.arguments() is None
             block.ended = True
         self._advance()
         if ending.reason in ("stop", "tool_calls"):

@@ -20,10 +20,13 @@ _BUDGETS = {"low": 2048, "medium": 16384}
 
 def read(call: Call, hub: Hub) -> None:
     hub.copy_fields(call, carried=_CARRIED, read=_READ, refused=_REFUSED)
+    hub.place = "stop_sequences"
+    if stop := hub.fields.get("stop"):
+        hub.fields["stop"] = [stop] if isinstance(stop, str) else list(map(as_text, stop))
     hub.place = "tools"
     _read_tools(call.get("tools") or [], hub)
     history, hub.place = History(), "system"
-    history.system([text for text in _content(call.get("system") or [], hub) if not _is_billing(text)])
+    history.system([_without_billing(part, hub) for part in _content(call.get("system") or [], hub)])
     hub.place = "messages"
     for number, message in enumerate(call.get("messages")):
         hub.place = f"messages[{number}]"
@@ -41,8 +44,11 @@ def read(call: Call, hub: Hub) -> None:
         hub.fields["reasoning_effort"] = effort
 
 
-def _is_billing(part: object) -> bool:
-    return isinstance(part, str) and part.startswith(BILLING_BLOCK)
+def _without_billing(part: str | Json, hub: Hub) -> str | Json:
+    if not (isinstance(part, str) and part.startswith(BILLING_BLOCK)):
+        return part
+    hub.leave_out("system.billing")
+    return part.partition("\n")[2].lstrip()  # A proxy may have joined the prompt to it.
 
 
 def _read_tools(tools: list[Json], hub: Hub) -> None:
@@ -93,7 +99,7 @@ def _read_message(message: Json, history: History, hub: Hub) -> None:
     elif role == "user":
         for block in blocks:
             if block["type"] == "tool_result":
-                history.result(original_id(block["tool_use_id"]), _result(block, hub))
+                history.result(original_id(block["tool_use_id"]), _result(block, hub), hub.place)
             else:
                 history.user(_content([block], hub))
     else:

@@ -27,8 +27,9 @@ def read(call: Call, hub: Hub) -> None:
             hub.fields[name] = value
         elif name not in ("num_predict", *_OPTIONS) and value is not None:
             hub.leave_out(f"options.{name}")
+    hub.place = "format"
     if shape := call.get("format"):
-        hub.fields["response_format"] = {"type": "json_object"} if shape == "json" else schema_format(shape)
+        hub.fields["response_format"] = {"type": "json_object"} if shape == "json" else schema_format({**shape})
     if (think := call.get("think")) is not None:
         hub.fields["reasoning_effort"] = think if isinstance(think, str) else "auto" if think else "none"
     hub.place = "tools"
@@ -36,8 +37,8 @@ def read(call: Call, hub: Hub) -> None:
         tool, about = Tool(as_text(function["name"])), function.get("description")
         hub.tools.add(tool, about, function.get("parameters"), strict=False, deferred=False)
     history, unanswered, hub.place = History(), _Unanswered(), "messages"
-    for number, message in enumerate(_messages(call)):
-        hub.place = f"messages[{number}]" if call.route.operation is OLLAMA_CHAT else "prompt"
+    for place, message in _messages(call).items():
+        hub.place = place
         _read_message(message, history, unanswered, hub)
     hub.continues = history.ends_with_assistant_text
     hub.finish(history.messages())
@@ -68,15 +69,19 @@ class _Unanswered:
         return self._calls.pop(self._calls.index(matches[0]))[0] if matches else None
 
 
-def _messages(call: Call) -> list[Json]:
+def _messages(call: Call) -> dict[str, Json]:
+    """By their places in the request."""
     if call.route.operation is OLLAMA_CHAT:
-        return list(call.get("messages") or ())
-    system = {"role": "system", "content": call.get("system")}
-    return [system, {"role": "user", "content": call.get("prompt"), "images": call.get("images")}]
+        return {f"messages[{number}]": message for number, message in enumerate(call.get("messages") or ())}
+    return {
+        "system": {"role": "system", "content": call.get("system")},
+        "images": {"role": "user", "images": call.get("images")},
+        "prompt": {"role": "user", "content": call.get("prompt")},
+    }
 
 
 def _read_message(message: Json, history: History, unanswered: _Unanswered, hub: Hub) -> None:
-    role, images = message["role"].lower(), map(_image, message.get("images") or ())
+    role, images = message["role"].lower(), [_image(data, hub.place) for data in message.get("images") or ()]
     content: Content = [*images, as_text(message.get("content") or "")]
     if role == "assistant":
         unanswered.new_turn()
@@ -87,7 +92,7 @@ def _read_message(message: Json, history: History, unanswered: _Unanswered, hub:
             text = arguments if isinstance(arguments, str) else encode(arguments).decode()
             history.call(unanswered.add(call.get("id"), name), hub.tools.flat_name(name), text)
     elif role == "tool" and (call_id := unanswered.take(message.get("tool_call_id"), message.get("tool_name"))):
-        history.result(call_id, content)
+        history.result(call_id, content, hub.place)
     elif role in ("user", "tool"):  # Ollama takes a result that has no call, and chat does not.
         history.user(content)
     elif role == "system":
@@ -96,10 +101,10 @@ def _read_message(message: Json, history: History, unanswered: _Unanswered, hub:
         raise unsupported(f"the role {role!r}", "messages")
 
 
-def _image(data: str) -> Json:
+def _image(data: str, place: str) -> Json:
     data = "".join(data.split())
     if (media_type := filetype.guess_mime(b64decode(data[:_SIGNATURE_CHARACTERS]) or b" ")) is None:
-        raise invalid("An entry of `images` is not an image in base64.", "images")
+        raise invalid(f"`{place}` has an image that is of no known type, or not in base64.", place)
     if media_type == "audio/x-wav":
         return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
     return image_part(f"data:{media_type};base64,{data}")

@@ -144,7 +144,7 @@ def _read_item(item: Json, history: History, hub: Hub) -> None:
         arguments = item["arguments"] if kind == "function_call" else encode({CUSTOM_FIELD: item["input"]}).decode()
         history.call(as_text(item["call_id"]), name, as_text(arguments) or "{}")
     elif kind in ("function_call_output", "custom_tool_call_output"):
-        history.result(as_text(item["call_id"]), _content(item["output"]))
+        history.result(as_text(item["call_id"]), _content(item["output"]), hub.place)
     elif kind in ("tool_search_call", "tool_search_output", "additional_tools"):
         _read_found_tools(kind, item, history, hub)
     elif kind == "compaction_trigger":
@@ -163,14 +163,14 @@ def _read_found_tools(kind: str, item: Json, history: History, hub: Hub) -> None
     by_client = item.get("call_id") and item.get("execution") != "server"
     if kind == "tool_search_call":
         if by_client:
-            history.call(item["call_id"], hub.tools.flat_name(_SEARCH), encode(item["arguments"]).decode())
+            history.call(as_text(item["call_id"]), hub.tools.flat_name(_SEARCH), encode(item["arguments"]).decode())
         return
     names = _read_tools(item["tools"], hub)
     for name in names if kind == "tool_search_output" else ():
         hub.tools.load(name)
     if by_client:
         found = f"These tools are now available: {', '.join(names)}." if names else "No tool was found."
-        history.result(item["call_id"], [found])
+        history.result(as_text(item["call_id"]), [found], hub.place)
 
 
 def _read_reasoning(item: Json, history: History, hub: Hub) -> None:
@@ -180,7 +180,7 @@ def _read_reasoning(item: Json, history: History, hub: Hub) -> None:
         hub.leave_out("input.encrypted_content")
     signed = opaque.unpack(item["encrypted_content"]) if opaque.is_ours(encrypted) else None
     if text or signed:
-        history.reasoning(text, dict(signed) if signed else None)
+        history.reasoning(text, {**signed} if signed else None)
 
 
 def _content(content: Any) -> Content:
@@ -194,7 +194,7 @@ def _part(part: Json) -> str | Json:
     if kind == "input_image" and part.get("image_url"):
         return image_part(as_text(part["image_url"]), part.get("detail"))
     if kind == "input_file" and part.get("file_data"):
-        return file_part(part["file_data"], part.get("filename"))
+        return file_part(as_text(part["file_data"]), part.get("filename"))
     if kind == "input_audio":
         return {"type": kind, kind: part[kind]}
     stored = " whose data is not in the request" if kind in ("input_image", "input_file") else ""

@@ -39,6 +39,8 @@ class History:
 
     def system(self, content: Content) -> None:
         """Many templates refuse a late one, and at the top it would spoil the cache. So it joins its neighbour."""
+        if not any(content):  # An empty one would still replace the template's own.
+            return
         last = self._turns[-1] if self._turns else None
         if last and last.calls:
             last.afterword += content  # After a user's turn, templates drop the reasoning that led to the calls.
@@ -66,10 +68,11 @@ class History:
         self._turn("assistant").calls.append(call := _Call(unique, name, arguments))
         self._calls.setdefault(call_id, []).append(call)
 
-    def result(self, call_id: str, content: Content) -> None:
+    def result(self, call_id: str, content: Content, place: str) -> None:
         """Results may come in any order, and a call may have several."""
         if not (calls := self._calls.get(call_id)):
-            error = invalid(f"A tool result names the call {call_id[:100]!r}, which no earlier message made.")
+            message = f"A tool result in `{place}` names the call {call_id[:100]!r}, which no earlier message made."
+            error = invalid(message, place)
             error.summary = "A tool result names a call that no earlier message made."
             raise error
         call = next((call for call in calls if call.result is None), calls[-1])
@@ -87,8 +90,7 @@ class History:
             if attached and turn.role != "user":
                 messages.append({"role": "user", "content": _spelled(attached)})
             content, attached = attached + turn.content if turn.role == "user" else turn.content, []
-            if content or turn.role != "system":
-                messages.append(message := {"role": turn.role, "content": _spelled(content)})
+            messages.append(message := {"role": turn.role, "content": _spelled(content)})
             if turn.role == "assistant":
                 message |= _of_assistant(turn)
                 messages += _results(turn, attached)

@@ -27,9 +27,12 @@ class Conversation:
             self._add(message)
         for message in self.messages:  # Results must come first.
             message["content"].sort(key=lambda block: block["type"] != "tool_result")
-        if not self.messages:
+        if not self.messages and self.system:
             self.system, self.messages = [], [{"role": "user", "content": self.system}]
-        elif hub.continues and "text" in (last := self.messages[-1]["content"][-1]):
+        # Without its blank last message, the model would go on with its previous answer.
+        if not self.messages or self.messages[-1]["role"] == "assistant" != hub.fields["messages"][-1]["role"]:
+            raise unsupported("`messages` that end with a blank one to Anthropic's API", "messages")
+        if hub.continues and "text" in (last := self.messages[-1]["content"][-1]):
             last["text"] = last["text"].rstrip()  # It refuses to go on from white space.
 
     def add_cache_marks(self, tools: list[Json]) -> None:
@@ -52,10 +55,12 @@ class Conversation:
             blocks = [self._tool_result(message["tool_call_id"], blocks)]
         elif role not in ("system", "developer", "user"):
             raise unsupported(f"the role {role!r}", "messages")
+        for name in filter(message.get, ("function_call", "audio")):
+            raise unsupported(f"a message's `{name}` to Anthropic's API", "messages")
         if message.get("name") and role != "tool":
             self._terms.leave_out("messages.name")
-        if blocks and message.get("cache_control"):
-            blocks[-1]["cache_control"] = message["cache_control"]
+        if blocks:
+            blocks[-1] |= cache_mark(message)
         if role in ("system", "developer") and not self.messages:
             self.system += blocks
         elif blocks:
@@ -66,7 +71,7 @@ class Conversation:
 
     def _thinking(self, message: Json) -> list[Json]:
         if (signed := message.get(SIGNED)) and self._terms.allows("signed", BAD_SIGNATURE, remembered=False):
-            return [dict(block) for block in signed]
+            return [{**block} for block in signed]
         if signed or message.get(REASONING) or message.get("reasoning"):
             self._terms.leave_out("messages.reasoning")
         return []
@@ -84,6 +89,11 @@ class Conversation:
         for mark in filter(None, [block.pop("cache_control", None) for block in blocks]):
             result["cache_control"] = mark
         return result | ({"content": blocks} if blocks else {})
+
+
+def cache_mark(holder: Json) -> Json:
+    """The client's own, if it put one there."""
+    return {"cache_control": {**mark}} if (mark := holder.get("cache_control")) else {}
 
 
 def lacks_signed_thinking(messages: list[Json]) -> bool:
@@ -110,7 +120,7 @@ def _input(arguments: Any) -> Json:
 def _blocks(content: Any) -> list[Json]:
     blocks = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content or ():
-        block = _block(part) | ({"cache_control": part["cache_control"]} if part.get("cache_control") else {})
+        block = _block(part) | cache_mark(part)
         if block.get("text", "-").strip():  # It refuses blank text.
             blocks.append(block)
     return blocks

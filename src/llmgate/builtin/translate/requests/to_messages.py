@@ -3,7 +3,7 @@
 from typing import Any
 
 from llmgate.builtin.translate.hub import Hub, unsupported
-from llmgate.builtin.translate.requests.to_blocks import Conversation, lacks_signed_thinking
+from llmgate.builtin.translate.requests.to_blocks import Conversation, cache_mark, lacks_signed_thinking
 from llmgate.builtin.translate.terms import Terms
 from llmgate.protocol import Json
 
@@ -20,6 +20,7 @@ _REFUSED = frozenset(
     {"logprobs", "top_logprobs", "logit_bias", "audio", "web_search_options", "functions", "function_call", "grammar"}
     | {"structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "moderation"}
 )
+_MEANT_IF_EMPTY = ("seed", "web_search_options")
 _BUDGETS = {"minimal": 1024, "low": 2048, "auto": 4096, "medium": 8192, "high": 16384, "xhigh": 32768, "max": 32768}
 _LEAST_BUDGET = 1024
 
@@ -27,12 +28,15 @@ _LEAST_BUDGET = 1024
 def write(hub: Hub, terms: Terms, *, stream: bool, cap: int, cache_marks: bool) -> Json:
     fields = hub.fields
     for name, value in fields.items():
-        if (name in _REFUSED and value) or (name == "n" and value != 1):
+        stated = value or name in _MEANT_IF_EMPTY
+        if (name in _REFUSED and stated) or (name == "n" and value != 1):
             raise unsupported(f"the field `{name}` to Anthropic's API", name)
-        if name not in _READ and name not in _REFUSED and value:
+        if name not in _READ and name not in _REFUSED and stated:
             terms.leave_out(name)
-    conversation, request = Conversation(hub, terms), _tools(hub)
+    conversation, request = Conversation(hub, terms), _tools(hub, terms)
+    hub.place = "response_format"
     request |= _format(fields.get("response_format") or {"type": "text"}, request, terms)
+    hub.place = "reasoning_effort"
     if (effort := fields.get("reasoning_effort", "none")) != "none":
         forced = request.get("tool_choice", {}).get("type") in ("any", "tool")
         if forced or hub.continues or lacks_signed_thinking(conversation.messages):
@@ -46,9 +50,9 @@ def write(hub: Hub, terms: Terms, *, stream: bool, cap: int, cache_marks: bool) 
     return request | system | {"messages": conversation.messages} | ({"stream": True} if stream else {})
 
 
-def _tools(hub: Hub) -> Json:
+def _tools(hub: Hub, terms: Terms) -> Json:
     hub.place = "tools"
-    if not (tools := [_tool(tool) for tool in hub.fields.get("tools", ())]):
+    if not (tools := [_tool(tool, terms) for tool in hub.fields.get("tools", ())]):
         return {}
     hub.place, choice = "tool_choice", hub.fields.get("tool_choice", "auto")
     if isinstance(choice, str):
@@ -61,15 +65,15 @@ def _tools(hub: Hub) -> Json:
     return {"tools": tools, "tool_choice": chosen | ({"disable_parallel_tool_use": True} if alone else {})}
 
 
-def _tool(tool: Json) -> Json:
+def _tool(tool: Json, terms: Terms) -> Json:
     if tool["type"] != "function":
         raise unsupported(f"a tool of the type {tool['type']!r}", "tools")
     function = tool["function"]
-    optional = {"description": function.get("description"), "cache_control": tool.get("cache_control")}
+    if function.get("strict"):  # Anthropic's strict tools take fewer schemas than OpenAI's, and only on some models.
+        terms.leave_out("tools.strict")
+    about = {"description": function["description"]} if function.get("description") else {}
     schema = {"type": "object"} | (function.get("parameters") or {"properties": {}})
-    return {"name": function["name"], "input_schema": schema} | {
-        name: value for name, value in optional.items() if value
-    }
+    return {"name": function["name"], "input_schema": schema} | about | cache_mark(tool)
 
 
 def _format(shape: Json, request: Json, terms: Terms) -> Json:
