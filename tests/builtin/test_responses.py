@@ -5,8 +5,10 @@ import openai
 import pytest
 
 from llmgate.builtin.responses import Responses
+from llmgate.protocol import RESPONSES
 from llmgate.testing import DEFAULT_ANSWER, Answer, Refusal, SimulatedServer, check_plugin, rig, until
 from tests.faults.mocks import KEYS, Mock, mocked
+from tests.faults.mocks import stream as events
 from tests.support import off, openai_client
 from tests.test_docs import recipes
 
@@ -84,6 +86,33 @@ async def test_a_response_that_is_not_held_is_not_found_and_never_answered_witho
             await sdk.responses.retrieve(made.id)
         with pytest.raises(openai.BadRequestError, match=r"Previous response with id .* not found"):
             await respond(sdk.responses, previous_response_id=made.id)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_ollamas_short_ids_do_not_mix_conversations_up(stream):
+    def answer(body):
+        item = {"id": "msg_7", "type": "message", "role": "assistant", "content": []}
+        response = {"id": "resp_7", "object": "response", "status": "completed", "store": False, "output": [item]}
+        return events(*(event.raw for event in RESPONSES.as_events(response))) if body["stream"] else response
+
+    async with mocked(ollama := Mock(answer, kind="ollama")) as test, openai_client(test.url) as sdk:
+        one, two = [await respond(sdk.responses, text, stream) for text in ("One", "Two")]
+        await respond(sdk.responses, "More", previous_response_id=one.id)
+    assert (ollama.bodies[-1]["input"][0]["content"], one.output[0].id != two.output[0].id) == ("One", True)
+
+
+async def test_no_other_path_below_responses_reaches_a_backend():
+    async with rig() as test:
+        assert (await test.client.post("/v1/responses/x/y", json={"model": "sim"})).status_code == 404
+        assert not test.servers[0].requests
+
+
+async def test_a_compaction_replaces_the_history_that_it_sums_up():
+    async with callers(chat_only(answer="In short.")) as (test, ann, _):
+        made = await respond(ann, [{"role": "user", "content": "A long story."}, {"type": "compaction_trigger"}])
+        assert (await respond(ann, "More", previous_response_id=made.id)).output_text == "In short."
+        (prompt,) = said(test.servers[0])
+    assert (prompt.endswith("In short.\n\nMore"), "story" in prompt) == (True, False)
 
 
 async def test_input_items_come_in_pages():

@@ -112,7 +112,7 @@ async def test_an_embedding_is_of_the_whole_input_or_is_refused(ollama, encoding
     asked = {"model": "embed", "encoding_format": encoding}
     async with fronting(ollama.url) as test, openai_client(test.url) as gpt, openai_client(ollama.url) as direct:
         assert (await direct.embeddings.create(input=too_long, **asked)).usage.prompt_tokens < 300
-        with pytest.raises(openai.BadRequestError):
+        with pytest.raises(openai.BadRequestError, match="context length"):
             await gpt.embeddings.create(input=too_long, **asked)
         ours, theirs = [await sdk.embeddings.create(input=fitting, **asked) for sdk in (gpt, direct)]
     assert test.records[0].code == "context_length_exceeded"

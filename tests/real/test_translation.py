@@ -176,3 +176,16 @@ async def test_a_previous_response_is_replayed(llama_with_tools):
         first.id,
         whole.usage.prompt_tokens,
     )
+
+
+@pytest.mark.parametrize("server", ["llama_with_tools", "ollama"])
+async def test_a_conversation_goes_on_after_a_tool_call_that_was_cut(request, server):
+    cut = {"type": "function_call", "name": "sky", "call_id": "c", "arguments": '{"city": "Os'}
+    items = [
+        {"role": "user", "content": FIRST},
+        cut,
+        {"type": "function_call_output", "call_id": "c", "output": "Bad."},
+    ]
+    async with fronting(request.getfixturevalue(server).url) as test:
+        reply = await test.client.post("/v1/responses", json={"model": MODEL, "max_output_tokens": 2, "input": items})
+    assert (reply.status_code, "broken_arguments" in test.records[0].notes["translate"]["why"]) == (200, True)

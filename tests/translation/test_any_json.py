@@ -29,11 +29,6 @@ def places(value, path=()):
             yield from places(item, (*path, key))
 
 
-def parts(value):
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return [value, *(part for item in inner for part in parts(item))]
-
-
 def replaced(value, path, new):
     copy, (key, *rest) = value.copy(), path
     copy[key] = replaced(value[key], rest, new) if rest else new
@@ -50,8 +45,6 @@ async def check(test, client, place, value, streamed):
         return
     error = reply.json()["error"]
     said = f"{complaint(reply)} {error.get('param') if isinstance(error, dict) else ''}"
-    if "translation cannot carry" in said and any(repr(part).lower() in said.lower() for part in parts(value)):
-        return  # An unknown type or role is refused with its own name.
     # A choice that no tool meets is as much the fault of the one field as of the other.
     assert place[0] in said or (place[0] == "tools" and "tool_choice" in said), (place, value, said)
 

@@ -18,7 +18,9 @@ IMAGE_PATHS = ("/v1/images/generations", "/v1/images/edits")
 
 # What every self-hosted server's own routes lose. docs/translation.md explains the names.
 LOST_IN_MESSAGES = frozenset({"documents", "deferred_tools", "hosted_tools"})
-LOST_IN_RESPONSES = frozenset({"documents", "hosted_tools", "late_system", "compaction", "translated_reasoning"})
+LOST_IN_RESPONSES = frozenset(
+    {"documents", "hosted_tools", "late_system", "compaction", "translated_reasoning", "broken_arguments"}
+)
 AGENTS_TOOLS = frozenset({"namespace_tools", "custom_tools", "deferred_tools"})
 
 
@@ -75,6 +77,7 @@ class ServerKind:
     repeats_continued_text: ClassVar[bool] = False
     streams_tool_calls_well: ClassVar[bool] = True
     writes_whole_responses: ClassVar[bool] = True
+    writes_unique_ids: ClassVar[bool] = True
     writes_errors_in_dialect: ClassVar[bool] = True
     streams_usage_unasked: ClassVar[bool] = False
     plain_usage_covers_all_choices: ClassVar[bool] = True

@@ -38,7 +38,8 @@ class LlamaCpp(ServerKind):
     overflow_wordings = ("exceed_context_size", r"input \(\d+ tokens\) is too large to process")
     # It answers 500 for whatever its parsers and templates throw.
     bad_request_wordings = (
-        r"(image|audio|video) input is not supported|failed to (parse (tools|messages|grammar)|load image)",
+        r"(image|audio|video) input is not supported",
+        r"failed to (parse (tools|tool call arguments|messages|grammar)|load image)",
         r"\[json\.exception\.(type_error|out_of_range)|requires --jinja|jinja exception|raise_exception",
     )
     no_such_model_wordings = (r"""model (name=)?('[^']*' |"[^"]*" |\S+ )?(is )?not (found|loaded)""",)

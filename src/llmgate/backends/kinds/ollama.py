@@ -37,6 +37,7 @@ class Ollama(ServerKind):
     reasoning_field = "reasoning"
     ignored_tool_choices = ("none", "required", "function")
     streams_tool_calls_well = False  # Older versions give every call the index 0.
+    writes_unique_ids = False  # A response has one of a million numbers.
     writes_errors_in_dialect = False
     cuts_long_prompts = True
     overflow_wordings = ("input length exceeds (the |maximum )?context length",)

@@ -4,7 +4,19 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Literal
 
-from llmgate import Backend, BackendError, Call, CallNext, Failure, Reply, Replying, Stage, checked, hookimpl
+from llmgate import (
+    Backend,
+    BackendError,
+    Call,
+    CallNext,
+    Failure,
+    Reply,
+    Replying,
+    ServerKind,
+    Stage,
+    checked,
+    hookimpl,
+)
 from llmgate.builtin.compat.chat import ChatRepair, with_tool_choice_met
 from llmgate.builtin.compat.responses import ResponsesRepair
 from llmgate.protocol import ANTHROPIC, CHAT, OPENAI, RESPONSE, RESPONSES, Event
@@ -28,8 +40,7 @@ class Repair:
             call = with_tool_choice_met(call, kind.ignored_tool_choices)
             return call_next(call) if kind.streams_tool_calls_well else _repaired(call, call_next, ChatRepair(None))
         if route.dialect in (ANTHROPIC, RESPONSES) and not kind.writes_errors_in_dialect:
-            lacking = route.operation is RESPONSE and not kind.writes_whole_responses
-            return _repaired(call, call_next, ResponsesRepair(call.requested_model) if lacking else None)
+            return _repaired(call, call_next, _response_repair(call, kind) if route.operation is RESPONSE else None)
         return call_next(call)
 
 
@@ -51,6 +62,11 @@ class Compat:
             repair = ChatRepair(self._reasoning_field)
         call = _without_unused_stream_options(call) if call.route.dialect is OPENAI else call
         return _repaired(call, call_next, repair, every_error=True)
+
+
+def _response_repair(call: Call, kind: ServerKind) -> ResponsesRepair | None:
+    lengthens = not kind.writes_unique_ids and call.get("store") is not False
+    return ResponsesRepair(call.requested_model, lengthens) if lengthens or not kind.writes_whole_responses else None
 
 
 def _without_unused_stream_options(call: Call) -> Call:

@@ -1,5 +1,6 @@
 """Fills in the Responses fields that llama.cpp leaves out, and that the SDKs' stream helpers index by."""
 
+import secrets
 import time
 
 from llmgate.protocol import Json
@@ -10,14 +11,15 @@ _IN_A_PART = ("response.content_part.", "response.output_text.", "response.refus
 class ResponsesRepair:
     """Each method changes what it is given, and says whether it did."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, lengthens_ids: bool = False) -> None:
+        self._id_suffix = f"_{secrets.token_hex(12)}" if lengthens_ids else ""
         self._required = {"object": "response", "created_at": int(time.time()), "model": model, "output": []}
         self._number = -1
         self._items: dict[str, int] = {}
         self._parts: dict[str, int] = {}
 
     def repair_answer(self, response: Json) -> bool:
-        return _fill(response, self._required)
+        return _fill(response, self._required) | self._lengthen(response, *(response["output"] or ()))
 
     def repair_event(self, event: Json) -> bool:
         kind, item = str(event.get("type")), event.get("item")
@@ -38,7 +40,15 @@ class ResponsesRepair:
                 wanted["content_index"] = self._parts.get(name, 0)
             if kind.startswith("response.output_text."):
                 wanted["logprobs"] = []
-        return _fill(event, wanted) or changed
+        return _fill(event, wanted) | self._lengthen(event, item) | changed
+
+    def _lengthen(self, *holders: object) -> bool:
+        """Two stored responses with one id would get each other's history."""
+        for holder in holders if self._id_suffix else ():
+            for name in ("id", "item_id"):
+                if isinstance(holder, dict) and isinstance(holder.get(name), str):
+                    holder[name] += self._id_suffix
+        return bool(self._id_suffix)
 
 
 def _fill(target: Json, wanted: Json) -> bool:

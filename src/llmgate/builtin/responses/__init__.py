@@ -29,7 +29,7 @@ from llmgate.builtin.responses.history import PREVIOUS, Turn, with_history
 from llmgate.builtin.responses.store import Store
 from llmgate.protocol import RESPONSE, RESPONSES, Event, Json
 
-_STORED_AT = ModelRoute("/v1/responses/*", "passthrough", body="any", needs_model=False, gated=False)
+_STORED_AT = ModelRoute("/v1/responses/*", "stored", body="any", needs_model=False, gated=False)
 _ENDS = ("response.completed", "response.incomplete")
 _MIB = 1024 * 1024
 _BEAT_SECONDS = 10
@@ -151,8 +151,9 @@ class Responses:
     async def _start(self, call: Call, turn: Turn) -> Reply:
         if call.get("store") is False or not self._fits(turn):
             raise invalid("A `background` response has to be stored, and this one may not be or is too large.", "store")
-        if sum(job.caller == call.caller.name for job in self._jobs.values()) >= self._background_calls:
-            message = f"This caller has {self._background_calls} background responses running (background_calls)."
+        own = [job.size for job in self._jobs.values() if job.caller == call.caller.name]
+        if len(own) >= self._background_calls or sum(own) > self._memory_bytes // 4:
+            message = f"This caller has {len(own)} background responses running (background_calls, memory_bytes)."
             raise GatewayError(429, message, code="rate_limit_exceeded")
         job = Job(call, turn, self._store(call))
         self._jobs[job.id] = job
@@ -172,6 +173,8 @@ class Responses:
                 call, path["action"] or "", path["id"], stored, store, self._jobs.get(path["id"])
             )
             return
+        if path is None and call.route.name == _STORED_AT.name:  # Only the operator's `passthrough` opens others.
+            raise GatewayError(404, f"There is no route {call.path[:200]!r}.", code="route_not_found")
         try:
             async with call_next(call) as reply:  # A backend may have stored it. `followups` knows which, and for whom.
                 yield reply

@@ -21,7 +21,7 @@ _CHECK_SECONDS = 1
 
 class Job:
     def __init__(self, call: Call, turn: Turn, store: Store) -> None:
-        self.caller, self.streams = call.caller.name, call.stream
+        self.caller, self.streams, self.size = call.caller.name, call.stream, len(call.body.raw)
         self.response: Json = response_object(call.requested_model, turn.sent) | {"status": "queued", "store": True}
         self.id: str = self.response["id"]
         self.error: GatewayError | None = None

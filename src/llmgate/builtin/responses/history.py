@@ -22,7 +22,8 @@ class Turn(Struct, frozen=True):
     """With the history in its `input`. None if a backend holds part of that."""
 
     def items(self) -> list[Json] | None:
-        return None if self.whole is None else _listed(self.whole.get("input"))
+        listed = None if self.whole is None else _listed(self.whole.get("input"))
+        return listed and [item for item in listed if item.get("type") != "compaction_trigger"]
 
 
 async def with_history(call: Call, store: Store) -> tuple[Call, Turn]:
@@ -71,7 +72,8 @@ async def _earlier_turns(previous: str, store: Store) -> list[Json] | None:
         raise invalid(message, PREVIOUS, code="previous_response_not_found")
     if stored.response.get("status") in UNFINISHED:
         raise invalid(f"The response {previous!r} has not finished.", PREVIOUS)
-    return [*stored.input, *stored.response["output"]]
+    output: list[Json] = stored.response["output"]
+    return output if any(item.get("type") == "compaction" for item in output) else [*stored.input, *output]
 
 
 def _listed(value: object) -> list[Json] | None:

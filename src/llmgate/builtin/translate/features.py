@@ -5,6 +5,7 @@ from typing import Any
 
 from llmgate import Call
 from llmgate.builtin.translate.opaque import is_ours
+from llmgate.builtin.translate.tools import parsed_arguments
 from llmgate.protocol import ANTHROPIC, RESPONSES, Json
 
 _OF_BLOCK = {"document": "documents", "search_result": "documents", "tool_reference": "deferred_tools"}
@@ -52,6 +53,8 @@ def _of_responses(call: Call) -> Iterator[str | None]:
         yield _OF_ITEM.get(kind := item.get("type", "message"))
         yield "late_system" if number and item.get("role") in ("system", "developer") else None
         yield "developer_role" if item.get("role") == "developer" else None
+        if kind == "function_call" and parsed_arguments(item["arguments"]) is None:
+            yield "broken_arguments"
         if kind == "reasoning":
             yield "translated_reasoning" if is_ours(item.get("encrypted_content")) else None
             yield None if item.get("content") else "summarised_reasoning"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llmgate import Call, invalid
+from llmgate import Call, GatewayError, invalid
 from llmgate.builtin.translate.hub import Hub
 from llmgate.builtin.translate.requests import from_chat, from_messages, from_ollama, from_responses
 from llmgate.protocol import ANTHROPIC, OLLAMA, OPENAI, RESPONSES
@@ -36,6 +36,11 @@ def checking(hub: Hub) -> Iterator[None]:
     """The readers take a request's shape on trust, and this names the place where that failed."""
     try:
         yield
+    except GatewayError as error:
+        where = hub.place if error.param in ("messages", "input") and hub.place else error.param
+        if where and f"`{where}`" not in error.message:  # Not every dialect's errors have `param`.
+            error.message += f" It is in `{where}`."
+        raise
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         missing = isinstance(error, KeyError) and f"it lacks {str(error)[:60]}, or has that as an unknown value"
         refusal = invalid(f"`{hub.place}` is malformed: {missing or 'a value has the wrong type or form'}.", hub.place)

@@ -6,7 +6,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from llmgate.protocol import Json
+from llmgate.protocol import Json, loads
 
 _UNUSABLE = re.compile(r"[^A-Za-z0-9_-]")
 _LONGEST_NAME = 64
@@ -61,3 +61,17 @@ class Tools:
             return self._tools[flat]
         alike = [tool for tool in self._tools.values() if flat in (tool.name, f"{tool.namespace}.{tool.name}")]
         return alike[0] if len(alike) == 1 else Tool(flat)
+
+
+def parsed_arguments(text: str) -> Json | None:
+    """None unless they are a whole JSON object."""
+    try:
+        value = loads(text.encode(errors="replace"))
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def invalid_arguments(text: object) -> Json:
+    """Stands for those of an earlier call that was cut or garbled. Servers would refuse every later turn otherwise."""
+    return {"invalid_arguments": text}

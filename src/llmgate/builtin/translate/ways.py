@@ -56,7 +56,7 @@ class Ways:
         route = own_route(call)
         if (other := self.other_route(backend, route)) is None:
             return None
-        if not backend.has_route(route) or _missing_key(backend, route) in self._missing:
+        if not backend.has_route(route) or any(_missing_key(backend, r) in self._missing for r in (route, call.route)):
             return Way(other, _LACKS)
         if self._mode_of(backend) == "always":
             return Way(other, "the operator asks for it")

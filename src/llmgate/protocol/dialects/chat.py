@@ -18,7 +18,7 @@ from llmgate.protocol.jsontext import Json
 
 COMPLETION = Operation(text=("prompt",), prompt_lists=("prompt",), max_tokens=CAPS, choices=CHOICES)
 CHAT = replace(COMPLETION, preamble=("tools",), messages=("messages",), newer_cap="max_completion_tokens")
-_FAILED = ("abort", "error")
+_FAILED = ("abort", "error", "insufficient_system_resource")
 
 
 class _Delta(Struct, gc=False):

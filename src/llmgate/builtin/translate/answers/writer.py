@@ -6,7 +6,8 @@ from typing import ClassVar, Literal
 
 from llmgate import BackendError, Call, Failure, Usage
 from llmgate.builtin.translate.hub import Hub
-from llmgate.protocol import BYTES_PER_TOKEN, SSE, Event, Json, loads
+from llmgate.builtin.translate.tools import parsed_arguments
+from llmgate.protocol import BYTES_PER_TOKEN, SSE, Event, Json
 
 Reason = Literal["stop", "length", "tool_calls", "content_filter"]
 Kind = Literal["text", "reasoning", "tool_call"]
@@ -35,12 +36,7 @@ class Block:
         return "".join(self.pieces)
 
     def arguments(self) -> Json | None:
-        """None unless they are a whole JSON object."""
-        try:
-            value = loads(self.text.encode(errors="replace"))
-        except ValueError:
-            return None
-        return value if isinstance(value, dict) else None
+        return parsed_arguments(self.text)
 
     def valid_arguments(self) -> Json:
         """For a dialect that has them as an object."""

@@ -5,7 +5,8 @@ from itertools import groupby
 
 from llmgate import invalid
 from llmgate.builtin.translate.hub import REASONING, SIGNED
-from llmgate.protocol import Json
+from llmgate.builtin.translate.tools import invalid_arguments, parsed_arguments
+from llmgate.protocol import Json, encode
 
 Content = list[str | Json]
 """Texts, and chat's parts for anything else."""
@@ -61,6 +62,8 @@ class History:
         turn.signed += [signed] if signed else []
 
     def call(self, call_id: str, name: str, arguments: str) -> None:
+        if parsed_arguments(arguments) is None:
+            arguments = encode(invalid_arguments(arguments)).decode()
         unique = call_id
         while unique in self._ids:
             unique = f"{call_id}_{len(self._ids)}" if unique == call_id else f"{unique}_"

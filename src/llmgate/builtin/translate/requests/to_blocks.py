@@ -7,7 +7,8 @@ from llmgate import invalid
 from llmgate.builtin.translate.hub import REASONING, SIGNED, Hub, unsupported
 from llmgate.builtin.translate.opaque import safe_id
 from llmgate.builtin.translate.terms import Terms
-from llmgate.protocol import Json, loads
+from llmgate.builtin.translate.tools import invalid_arguments, parsed_arguments
+from llmgate.protocol import Json
 
 THINKING_TYPES = ("thinking", "redacted_thinking")
 BAD_SIGNATURE = r"invalid `?(signature|data)`? in"
@@ -109,12 +110,8 @@ def lacks_signed_thinking(messages: list[Json]) -> bool:
 
 
 def _input(arguments: Any) -> Json:
-    """Another model may have written arguments that are no object. The conversation must be able to go on."""
-    try:
-        value = loads((arguments or "{}").encode()) if not isinstance(arguments, dict) else arguments
-    except ValueError:
-        value = None
-    return value if isinstance(value, dict) else {"invalid_arguments": arguments}
+    value = arguments if isinstance(arguments, dict) else parsed_arguments(arguments or "{}")
+    return invalid_arguments(arguments) if value is None else value
 
 
 def _blocks(content: Any) -> list[Json]:
