@@ -177,7 +177,7 @@ def test_a_plugin_can_sit_just_outside_or_inside_any_stage():
             return call_next(call)
 
     plugins = [Placed("inside", Stage.VOTE.after), "vote", Placed("outside", Stage.VOTE.before)]
-    assert Gateway([], plugins).providers("handle")[1:6] == ["heartbeat", "outside", "vote", "inside", "fanout"]
+    assert Gateway([], plugins).providers("handle")[2:7] == ["heartbeat", "outside", "vote", "inside", "fanout"]
 
 
 async def test_a_plugins_own_route_gets_its_dialects_cap_and_choices():

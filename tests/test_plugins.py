@@ -92,6 +92,7 @@ def test_stages_outrank_the_list_and_default_routers_run_first():
     gateway = Gateway(plugins=[*listed, plugin("guard", Stage.GUARD, **hooks)])
     assert gateway.providers("handle") == [
         "responses",
+        "limits",
         "guard",
         "heartbeat",
         "second",

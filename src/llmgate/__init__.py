@@ -9,7 +9,7 @@ from llmgate.call import Call, Caller, CallNext, Client, Replying
 from llmgate.claim import Claim, Group, Lease, Prediction, Prefixes
 from llmgate.concurrency import Once, backoff, fan_out
 from llmgate.config.file import read_toml
-from llmgate.config.settings import Count, Limits, Seconds
+from llmgate.config.settings import Count, Limits, Seconds, Team
 from llmgate.config.validation import checked
 from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, Retry, invalid, printable
 from llmgate.gateway import Gateway
@@ -34,7 +34,7 @@ __all__ = [
     "Client", "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group",
     "Headers", "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
     "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply",
-    "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Transport", "UpstreamRequest",
+    "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Team", "Transport", "UpstreamRequest",
     "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable",
     "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import parse_qsl, urlencode
 
 from msgspec import UNSET, Struct, field
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from llmgate.claim import Claim, Lease
+from llmgate.config.settings import Team
 from llmgate.headers import NO_HEADERS, Headers
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body, JsonBody
@@ -24,8 +26,12 @@ if TYPE_CHECKING:
     from llmgate.gateway import Gateway
 
 
+CALLER_LIMITS = ("calls_at_once", "calls_per_minute", "tokens_per_minute", "tokens_per_day")
+_KEY_HEADERS = (b"authorization", b"x-api-key", b"api-key")
+
+
 class Caller(Struct, frozen=True):
-    """Who is calling. Callers of one name share a place in the queue."""
+    """Who is calling. Callers of one name share a place in the queue, their counts and what they have stored."""
 
     name: str
     tags: Mapping[str, str] = {}
@@ -33,15 +39,45 @@ class Caller(Struct, frozen=True):
     weight: float = 1
     priority: int = 0
     admin: bool = False
+    viewer: bool = False
+    """It may read the status and the metrics, and do nothing else."""
+    team: str | None = None
+    limits: Mapping[str, int] = {}
+    monthly_budget: Decimal | None = None
+    key_id: str | None = None
+    """Names the key that it used, if that key can be revoked by itself."""
+    signed_in: bool = False
+    """It is a person who has logged in, and not a key."""
+    team_models: Sequence[str] | None = None
+    """The core sets this, if both the caller and its team have `models`."""
 
     def __post_init__(self) -> None:
         if isinstance(self.models, str):
             raise TypeError(f"models must be a list of patterns, such as [{self.models!r}]")
         if not self.weight > 0:
             raise ValueError("weight must be above 0")
+        if self.admin and self.viewer:
+            raise ValueError("an admin cannot be a viewer too")
+        for name, limit in self.limits.items():
+            if name not in CALLER_LIMITS or type(limit) is not int or limit < 1:
+                raise ValueError(f"limits takes {', '.join(CALLER_LIMITS)}, each a positive whole number")
+        if self.monthly_budget is not None:
+            force_setattr(self, "monthly_budget", budget := Decimal(str(self.monthly_budget)))
+            if not budget.is_finite() or budget < 0:
+                raise ValueError("monthly_budget must be 0 or more")
 
     def may_use(self, model: str) -> bool:
-        return self.models is None or any(model == glob or fnmatchcase(model, glob) for glob in self.models)
+        return _allows(self.models, model) and (self.team_models is None or _allows(self.team_models, model))
+
+    def within(self, teams: Mapping[str, Team]) -> Caller:
+        """For the core: the caller, with no more models than its team has."""
+        if self.team is None or (team := teams.get(self.team)) is None or team.models is None:
+            return self
+        return replace(self, models=team.models) if self.models is None else replace(self, team_models=team.models)
+
+
+def _allows(globs: Sequence[str] | None, model: str) -> bool:
+    return globs is None or any(model == glob or fnmatchcase(model, glob) for glob in globs)
 
 
 ANONYMOUS = Caller("anonymous")
@@ -97,6 +133,8 @@ class Call(Struct, frozen=True, eq=False):
     model: str = ""
     """What the pool calls the model. Empty on a route where the client need not name one."""
     requested_model: str = ""
+    user: str = ""
+    """The end user that the client named, in any dialect."""
     stream: bool = False
     notes: Mapping[str, Any] = {}
     claim: Claim = field(default_factory=Claim)
@@ -147,6 +185,11 @@ class Call(Struct, frozen=True, eq=False):
     def max_tokens_fields(self) -> tuple[str, ...]:
         """The top-level fields from which a server may read that limit, on this route."""
         return () if self.route.operation.nested_in else self.route.operation.max_tokens
+
+    def offered_keys(self) -> list[bytes]:
+        """What the request offers as an API key or a token, from each header that SDKs use for one."""
+        given = filter(None, map(self.headers.raw.get, _KEY_HEADERS))
+        return [(value[7:] if value[:7].lower() == b"bearer " else value).strip() for value in given]
 
     def prompt_parts(self) -> tuple[list[Any], int]:
         """The bytes of each part of its prompt, and how many of the first are only tools and system prompt."""
@@ -203,6 +246,21 @@ class Call(Struct, frozen=True, eq=False):
         changes = self.route.operation.capped(self.body, most, one_field=one_field)
         added = next((name for name in self.max_tokens_fields[:1] if name in changes and self.get(name) is None), None)
         return replace(self.with_fields(**changes), added_cap=added or self.added_cap) if changes else self
+
+    def without_max_tokens(self) -> Call:
+        """Removes the token cap, however its dialect spells it."""
+        operation = self.route.operation
+        if operation.nested_in is None:
+            return self.without(*self.body.spellings(operation.max_tokens))
+        if not isinstance(held := self.get(operation.nested_in), dict):
+            return self
+        kept = {name: value for name, value in held.items() if name.casefold() not in operation.max_tokens}
+        return self.with_fields(**{operation.nested_in: kept})
+
+    def with_setting(self, name: str, value: Any) -> Call:
+        """Sets what chat calls `name`, in this dialect's place for it. None removes it."""
+        changes = self.route.dialect.setting_changes(self.body, name, value)
+        return self.with_fields(**changes) if changes else self
 
     def with_metering(self) -> Call:
         """Says that its usage will be charged, so an exact count is worth asking the backend in another way."""

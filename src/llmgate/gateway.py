@@ -16,7 +16,7 @@ from llmgate.backends.pool import Pool
 from llmgate.call import ANONYMOUS, Call, Caller
 from llmgate.claim import Claim
 from llmgate.config.file import make_settings, read_config
-from llmgate.config.settings import Limits, Settings
+from llmgate.config.settings import Limits, Settings, Team
 from llmgate.errors import ConfigError, GatewayError, PluginError
 from llmgate.headers import Headers
 from llmgate.hooks.chain import as_config_error
@@ -29,6 +29,7 @@ from llmgate.reply import Reply
 from llmgate.request import Requester, new_call, new_id
 from llmgate.routes import ModelRoute
 from llmgate.server.app import refuse_websocket
+from llmgate.server.openapi import describe
 from llmgate.server.router import normalise
 from llmgate.stores.memory import local_stores
 
@@ -95,6 +96,14 @@ class Gateway:
         """The chain, outermost first."""
         return self._runner.snapshot.chain.plugins
 
+    @property
+    def teams(self) -> Mapping[str, Team]:
+        return self.settings.teams
+
+    @property
+    def enforces_budgets(self) -> bool:
+        return self._runner.snapshot.enforces_budgets
+
     def providers(self, hook: str) -> list[str]:
         """The names of the plugins that have a hook, in the order that they run."""
         return [step.plugin for step in self._runner.snapshot.chain.steps[hook]]
@@ -128,6 +137,24 @@ class Gateway:
         if (route := router.model_route(normalise(path)) or router.passthrough(normalise(path))) is None:
             raise GatewayError(404, f"There is no route {path!r}.", code="route_not_found")
         return route
+
+    def openapi(self, prefix: str = "") -> dict[str, Any]:
+        """The `paths` and `components` that describe its routes, when it is mounted at `prefix`."""
+        prefix, snapshot = f"/{prefix.strip('/')}".rstrip("/"), self._runner.snapshot
+        return describe(snapshot.router, prefix, authenticated=bool(snapshot.chain.authenticate))
+
+    def add_to_openapi(self, host: Any, prefix: str = "") -> None:
+        """Makes a FastAPI app's document list its routes too."""
+        own = host.openapi
+
+        def joined() -> dict[str, Any]:
+            theirs, ours = own(), self.openapi(prefix)
+            components = theirs.get("components", {})
+            schemes = ours["components"]["securitySchemes"] | components.get("securitySchemes", {})
+            paths = ours["paths"] | theirs.get("paths", {})
+            return {**theirs, "paths": paths, "components": components | {"securitySchemes": schemes}}
+
+        host.openapi = joined
 
     @contextlib.asynccontextmanager
     async def submit(
@@ -198,7 +225,8 @@ class Gateway:
         if not self._runner.snapshot.chain.authenticate:
             return [ANONYMOUS] if name in (None, ANONYMOUS.name) else []
         steps = self._runner.snapshot.chain.steps["callers"]
-        return [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name))]
+        listed = [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name))]
+        return [caller.within(self.teams) for caller in listed]
 
     async def status(self) -> dict[str, Any]:
         """What each plugin reports, by its name."""

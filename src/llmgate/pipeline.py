@@ -32,6 +32,8 @@ async def run(chain: Chain, call: Call, client: Requester, background: Backgroun
     began, record = monotonic(), call.record
     try:
         call = await authenticate(chain, call)
+        if call.caller.viewer or call.caller.monthly_budget is not None:
+            _check_may_call(call)
         call = await with_body(call, await client.read_body(call.caller.name, call.gateway.limits.body_bytes), client)
         with client.cancel_on_hang_up(call.stream):
             call = await rewrite(chain, call)
@@ -97,8 +99,22 @@ async def authenticate(chain: Chain, call: Call) -> Call:
     if caller is None:
         message = "The request has no valid API key or login."
         raise GatewayError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
-    call.record.caller = caller.name
+    call.record.caller, call.record.team = caller.name, caller.team
+    if caller.team is not None:
+        caller = caller.within(call.gateway.teams)
     return replace(call, caller=caller)
+
+
+def _check_may_call(call: Call) -> None:
+    if call.caller.viewer:
+        raise read_only()
+    if not call.gateway.enforces_budgets:  # Or it could spend without limit.
+        message = "This caller has a budget, and no plugin enforces budgets. The operator can list `ledger`."
+        raise GatewayError(403, message, code="no_ledger")
+
+
+def read_only() -> GatewayError:
+    return GatewayError(403, "A viewer can only read the status and the metrics.", code="read_only")
 
 
 async def rewrite(chain: Chain, call: Call) -> Call:

@@ -44,7 +44,7 @@ class Attempt(Struct):
     task: str | None = None
     """The claim's. An earlier call's attempts with the same one were at the same work."""
     waited_for: str = ""
-    """Why it waited: "slot", "prefill", "memory" or "warm conversations"."""
+    """Why it waited: "slot", "rate", "prefill", "memory" or "warm conversations"."""
     rank: int | None = None
     """The data-parallel rank that it was steered to."""
     tokens_in_use: int | None = None
@@ -90,6 +90,7 @@ class Record(Struct):
     attempts: list[Attempt] = []
     notes: dict[str, Any] = {}
     """Plain data from plugins, under each one's name."""
+    team: str | None = None
 
     @property
     def waited(self) -> float:

@@ -138,7 +138,9 @@ def _checked(call: Call, body: Body) -> Call:
     if model and not call.caller.may_use(model):
         message = f"This caller may not use the model {model!r}."
         raise GatewayError(403, message, code="model_not_allowed", param="model")
-    call = replace(call, body=body, model=model, requested_model=model, stream=stream)
+    call = replace(
+        call, body=body, model=model, requested_model=model, stream=stream, user=route.dialect.end_user(body)
+    )
     if not route.gated:
         call.claim.slots = 0
     elif route.operation.choices and body.views(route.operation.counted):

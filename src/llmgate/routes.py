@@ -56,7 +56,7 @@ class Endpoint(Struct, frozen=True):
     """A Starlette route that the gateway serves itself, and who may use it."""
 
     route: BaseRoute
-    access: Literal["callers", "admins", "anyone"] = "callers"
+    access: Literal["callers", "viewers", "admins", "anyone"] = "callers"
 
 
 MODEL_ROUTES = (

@@ -67,6 +67,8 @@ class Backend:
         name: str = "",
         models: Sequence[str] | Mapping[str, str] | None = None,
         slots: Count | None = None,
+        calls_per_minute: Count | None = None,
+        tokens_per_minute: Count | None = None,
         tags: Mapping[str, str] | None = None,
         kind: str | None = None,
         routes: Sequence[str] | None = None,
@@ -100,6 +102,7 @@ class Backend:
                 raise ConfigError(f"routes has no {route!r}.{hint}")
         if kind and not any(known in kind for known in BUILT_IN) and (hint := suggest(kind, BUILT_IN, cutoff=0.7)):
             raise ConfigError(f"there is no kind {kind!r}.{hint}")  # The pool checks other names, which may be added.
+        self.calls_per_minute, self.tokens_per_minute = calls_per_minute, tokens_per_minute
         self.weight = weight
         self.overflow_after = overflow_after
         self.owner = owner
@@ -259,7 +262,9 @@ class Backend:
 
     def same_options(self, other: "Backend") -> bool:
         options = ("name", "key", "target", "stated", "tags", "routes", "weight", "overflow_after", "owner", "members")
-        return all(getattr(self, name) == getattr(other, name) for name in options)
+        return all(
+            getattr(self, name) == getattr(other, name) for name in (*options, "calls_per_minute", "tokens_per_minute")
+        )
 
     def adopt(self, other: "Backend") -> None:
         """Takes another's options. What was learned stays, unless either set of options states it."""

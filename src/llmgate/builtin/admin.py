@@ -41,7 +41,7 @@ class Admin:
             Route("/admin/backends/{name:path}", self._remove, methods=["DELETE"]),
             Route("/admin/reload", self._reload, methods=["POST"]),
         ]
-        return [Endpoint(route, "admins") for route in routes]
+        return [Endpoint(route, "viewers") for route in routes]
 
     @hookimpl
     @asynccontextmanager

@@ -4,7 +4,8 @@ import hashlib
 import hmac
 import re
 from collections.abc import Sequence
-from typing import Annotated
+from decimal import Decimal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -22,6 +23,15 @@ class Key(Struct, frozen=True, kw_only=True):
     weight: Annotated[float, Meta(gt=0)] = 1
     priority: int = 0
     admin: bool = False
+    role: Literal["user", "viewer", "admin"] = "user"
+    team: Annotated[str, Meta(min_length=1)] | None = None
+    limits: dict[str, int] = {}
+    monthly_budget: Decimal | None = None
+
+    def caller(self) -> Caller:
+        admin, viewer = self.admin or self.role == "admin", self.role == "viewer"
+        own = self.name, self.tags, self.models, self.weight, self.priority
+        return Caller(*own, admin, viewer, self.team, self.limits, self.monthly_budget)
 
     def __repr__(self) -> str:
         return f"Key(name={self.name!r})"
@@ -33,30 +43,30 @@ class Auth:
     @checked
     def __init__(self, keys: Annotated[Sequence[Key], Meta(min_length=1)]) -> None:
         self._callers: dict[bytes, tuple[bytes, Caller]] = {}
+        self._by_name: dict[str, list[Caller]] = {}
         for index, key in enumerate(keys):
             digest = _digest(key.key.strip(), f"keys[{index}].key")
             if digest[:8] in self._callers:
                 raise ConfigError(f"keys[{index}] has the same key as {self._callers[digest[:8]][1].name!r}.")
-            caller = Caller(key.name, key.tags, key.models, key.weight, key.priority, key.admin)
-            self._callers[digest[:8]] = digest, caller
+            try:
+                self._callers[digest[:8]] = digest, (caller := key.caller())
+            except ValueError as error:
+                raise ConfigError(f"keys[{index}]: {error}.") from None
+            self._by_name.setdefault(key.name, []).append(caller)
 
     @hookimpl
     def authenticate(self, call: Call) -> Caller | None:
-        for name in ("authorization", "x-api-key", "api-key"):
-            if header := call.headers.get(name):
-                given = header.encode("latin-1")
-                if given[:7].lower() == b"bearer ":
-                    given = given[7:]
-                # The look-up's timing can reveal only part of a hash; the whole is compared in constant time.
-                digest = hashlib.sha256(given.strip()).digest()
-                known = self._callers.get(digest[:8])
-                if known is not None and hmac.compare_digest(known[0], digest):
-                    return known[1]
+        for key in call.offered_keys():
+            # The look-up's timing can reveal only part of a hash; the whole is compared in constant time.
+            digest = hashlib.sha256(key).digest()
+            known = self._callers.get(digest[:8])
+            if known is not None and hmac.compare_digest(known[0], digest):
+                return known[1]
         return None
 
     @hookimpl
     def callers(self, name: str | None) -> list[Caller]:
-        return [caller for _, caller in self._callers.values() if name in (None, caller.name)]
+        return [caller for _, caller in self._callers.values()] if name is None else list(self._by_name.get(name, ()))
 
 
 def _digest(key: str, where: str) -> bytes:

@@ -75,6 +75,8 @@ def _text(record: Record) -> str:
         f" cached={usage.cached_tokens} wait={int(record.waited * 1000)}ms"
         f" first={int((record.first_event or 0) * 1000)}ms total={int(record.duration * 1000)}ms"
     )
+    if record.team is not None:
+        line += f" team={_word(record.team)}"
     if record.attempts:
         line += f" why={_word(record.attempts[-1].reason)}"
         if waited_for := record.waited_for:

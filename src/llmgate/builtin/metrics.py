@@ -83,7 +83,7 @@ class Metrics:
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
-        return [Endpoint(Route("/metrics", self._serve), "admins")]
+        return [Endpoint(Route("/metrics", self._serve), "viewers")]
 
     def _label(self, kind: str, value: str) -> str:
         if value not in (known := self._labels[kind]):

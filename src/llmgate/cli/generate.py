@@ -37,6 +37,7 @@ def keygen(parser: ArgumentParser) -> Run:
     """Make an API key, and the lines that admit it."""
     parser.add_argument("name", nargs="?", default="me", help="the caller's name (default: me)")
     parser.add_argument("--admin", action="store_true", help="let it use the admin routes")
+    parser.add_argument("--viewer", action="store_true", help="let it only read the status and the metrics")
     return _run_keygen
 
 
@@ -47,7 +48,8 @@ def _run_keygen(options: Namespace) -> None:
     print(f"Give this key to the caller. It is not stored, and cannot be shown again:\n\n  {key}\n")
     print("Add its hash to llmgate.toml (to `keys`, if `auth` is already listed):\n")
     print('[[plugins]]\nuse = "auth"')
-    print(f'keys = [{{ name = {name}, key = "sha256:{digest}"{", admin = true" * options.admin} }}]')
+    role = ', role = "viewer"' if options.viewer else ", admin = true" * options.admin
+    print(f'keys = [{{ name = {name}, key = "sha256:{digest}"{role} }}]')
 
 
 _FILES = {

@@ -35,6 +35,11 @@ class Timeouts(Struct, frozen=True, kw_only=True):
     client: Seconds = 300
 
 
+class Team(Struct, frozen=True, kw_only=True):
+    models: tuple[str, ...] | None = None
+    weight: Annotated[float, Meta(gt=0)] = 1
+
+
 class Settings(Struct, frozen=True, kw_only=True):
     passthrough: tuple[str, ...] = ("/tokenize", "/detokenize", "/apply-template", "/v1/messages/count_tokens")
     origins: tuple[str, ...] = ()
@@ -42,5 +47,6 @@ class Settings(Struct, frozen=True, kw_only=True):
     open: bool | None = None
     workers: Count = 1
     forward_headers: tuple[str, ...] = ()
+    teams: dict[str, Team] = {}
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()

@@ -18,7 +18,7 @@ from llmgate.protocol import Json
 
 GROUP = "llmgate.plugins"
 DEFAULTS = (
-    *("health", "balance", "affinity", "slots", "failover", "heartbeat", "fanout"),
+    *("limits", "health", "balance", "affinity", "slots", "failover", "heartbeat", "fanout"),
     *("followups", "responses", "translate", "repair", "ollama", "log", "metrics", "status", "admin"),
 )
 

@@ -35,6 +35,7 @@ class Snapshot:
     def __init__(self, plugins: Sequence[Plugin], settings: Settings) -> None:
         self.plugins = plugins
         self.shares_state = any(getattr(plugin.instance, "shares_state", False) for plugin in plugins)
+        self.enforces_budgets = any(getattr(plugin.instance, "enforces_budgets", False) for plugin in plugins)
         forwarded = [name.lower() for name in (*_FORWARDED, *settings.forward_headers)]
         if refused := _NEVER_FORWARDED.intersection(forwarded):
             raise ConfigError(f"forward_headers: {min(refused)!r} is never sent to a backend.")
@@ -74,9 +75,14 @@ class Snapshot:
         self.translators = [step.run for step in self.chain.steps["translates"]]
         self.calls = InFlight()
 
+        callers = self._listed_callers()
+        if not self.enforces_budgets and (
+            name := next((c.name for c in callers if c.monthly_budget is not None), None)
+        ):
+            raise ConfigError(f"{name!r} has a monthly_budget, and no plugin enforces budgets. List `ledger`.")
         for step in self.chain.steps["validate"]:
             with as_config_error(step, "validate"):
-                step.run(self._listed_callers())
+                step.run(callers)
 
     def _listed_callers(self) -> list[Caller]:
         """Those that authenticators can list before they have started."""
@@ -87,7 +93,7 @@ class Snapshot:
                     listed.close()
                 else:
                     callers += step.listed("callers", Caller, listed)
-        return callers
+        return [caller.within(self.settings.teams) for caller in callers]
 
 
 def _as_browsers_send_it(origin: str) -> str:

@@ -119,8 +119,7 @@ class HttpApp:
             if endpoint.access != "anyone":
                 call = await pipeline.authenticate(self.chain, call)
             client.caller = call.caller.name
-            if endpoint.access == "admins":
-                _require_admin(call, authenticated=bool(self.chain.authenticate))
+            _check_access(call, endpoint.access, authenticated=bool(self.chain.authenticate))
             scope.pop("starlette.exception_handlers", None)  # Our errors are ours to spell, not the host's.
             scope.update(app=self.gateway, user=call.caller, state={**scope.get("state", {}), "call": call})
             await endpoint.route.handle(scope, with_deadline(receive, self.settings.timeouts.upload), sending)
@@ -151,10 +150,16 @@ def no_websocket() -> GatewayError:
     return GatewayError(426, "The gateway has no WebSockets. Send a POST.", code="no_websocket")
 
 
-def _require_admin(call: Call, *, authenticated: bool) -> None:
+def _check_access(call: Call, access: str, *, authenticated: bool) -> None:
+    reads = call.method in ("GET", "HEAD")
+    if call.caller.viewer and not reads:
+        raise pipeline.read_only()
+    if access in ("anyone", "callers") or (access == "viewers" and call.caller.viewer):
+        return
     if authenticated and not call.caller.admin:
-        raise GatewayError(403, "This route needs an admin's key.", code="admin_only")
-    if not authenticated and call.method not in ("GET", "HEAD"):
+        whose = "a viewer's or an admin's" if access == "viewers" and reads else "an admin's"
+        raise GatewayError(403, f"This route needs {whose} key.", code="admin_only")
+    if not authenticated and not reads:
         raise GatewayError(403, "With no authenticator, routes that change anything are off.", code="admin_only")
 
 

@@ -53,9 +53,9 @@ class Affinity:
         self,
         session_headers: Sequence[str] = SESSION_HEADERS,
         prefill_rate: Annotated[float, Meta(gt=0)] = 1000,
-        scope: Literal["caller", "everyone"] = "caller",
+        scope: Literal["caller", "team", "everyone"] = "caller",
     ) -> None:
-        self._by_caller = scope == "caller"
+        self._scope = scope
         self._session_headers = frozenset(name.lower() for name in session_headers)
         self._prefill_rate = prefill_rate
         self._caches: dict[Backend, CacheModel] = {}
@@ -108,8 +108,8 @@ class Affinity:
             if len(self._caches) > backends:
                 self._caches = {kept: model for kept, model in self._caches.items() if kept in call.gateway.pool}
             self._remember(call, backend)
-        if self._by_caller and (field := backend.server_kind.salt_field):
-            call = salted(call, field)
+        if (field := backend.server_kind.salt_field) and (owner := self._owner(call)) is not False:
+            call = salted(call, field, owner)
         return call_next(call)
 
     @hookimpl
@@ -192,9 +192,15 @@ class Affinity:
         # Ballots and parts differ from their call only in fields that are no part of the prompt.
         if routing is None or routing.model != call.model:
             # A server keeps apart the prompts that have different salts.
-            scope = ascii((self._by_caller and call.caller.name, str(call.get("cache_salt", ""))[:256]))
+            scope = ascii((self._owner(call), str(call.get("cache_salt", ""))[:256]))
             routing = call.shared["affinity"] = _Routing(call.model, fingerprint(call, scope), self._session(call))
         return routing
+
+    def _owner(self, call: Call) -> object:
+        """Whose prompts the call may match. False is everyone's."""
+        if self._scope == "team" and call.caller.team is not None:
+            return ("team", call.caller.team)
+        return self._scope != "everyone" and call.caller.name
 
     def _session(self, call: Call) -> int | None:
         given = call.body.view("prompt_cache_key")

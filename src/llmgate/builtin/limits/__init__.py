@@ -6,10 +6,12 @@ from contextlib import asynccontextmanager
 
 from cachetools import LRUCache
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from llmgate import (
     BackendError,
     Call,
+    Caller,
     CallNext,
     Count,
     Gateway,
@@ -24,7 +26,7 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, covers, merged
+from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, TeamCaps, covers, entry_for, merged
 from llmgate.builtin.limits.replies import quota_headers, refusal
 
 _NEVER_REACHED = 10**14
@@ -56,23 +58,19 @@ class RateLimits:
         models: Mapping[str, Caps] | None = None,
         callers: Mapping[str, CallerCaps] | None = None,
         assumed_output: Count = 256,
+        teams: Mapping[str, TeamCaps] | None = None,
     ) -> None:
-        usual = Caps(calls_at_once, calls_per_minute, tokens_per_minute, tokens_per_day)
-        self._usual = merged({None: usual}, models or {})
-        self._by_caller = {
-            name: merged({None: own}, own.models)
-            if own.unlimited
-            else merged({None: usual}, models or {}, {None: own}, own.models)
-            for name, own in (callers or {}).items()
-        }
+        self._usual = Caps(calls_at_once, calls_per_minute, tokens_per_minute, tokens_per_day)
+        self._models, self._callers, self._teams = models or {}, callers or {}, teams or {}
+        self._limits_anyone = bool(self._usual != Caps() or models or callers or teams)
         self._assumed_output = assumed_output
-        self._quotas: LRUCache[str, dict[Quota, Cap]] = LRUCache(_MOST_CACHED_CALLERS)
+        self._quotas: LRUCache[object, dict[Quota, Cap]] = LRUCache(_MOST_CACHED_CALLERS)
         self._name = ""
         self._shared_key = f"limits/{id(self)}"
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
-        caps = self._caps(call)
+        caps = self._caps(call) if self._limits_anyone or call.caller.limits else None
         return self._counted(call, call_next, caps) if caps and call.route.loads_model else call_next(call)
 
     @asynccontextmanager
@@ -122,19 +120,39 @@ class RateLimits:
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:
-        known = {caller.name for caller in await gateway.callers()}
-        return [f"no key is named {name!r}." for name in self._by_caller if known and name not in known]
+        known = await gateway.callers() if self._callers or self._teams else []
+        names = {"key": {caller.name for caller in known}, "key's team": {caller.team or "" for caller in known}}
+        return [
+            f"no {what} is named {glob!r}."
+            for what, entries in (("key", self._callers), ("key's team", self._teams))
+            for glob in entries
+            if known and not any(entry_for(name, {glob: True}) for name in names[what])
+        ]
 
     def _caps(self, call: Call) -> dict[Quota, Cap]:
-        caller = call.caller.name
-        if (caps := self._quotas.get(caller)) is None:
+        caller = call.caller
+        if (caps := self._quotas.get(key := (caller.name, caller.team, *caller.limits.items()))) is None:
             # The plugin may be listed twice, and each counts for itself.
             self._name = self._name or next((p.name for p in call.gateway.plugins if p.instance is self), "limits")
-            caps = self._quotas[caller] = {
-                Quota(json.dumps([self._name, caller, cap.pattern, cap.option]), cap.limit, SECONDS[cap.option]): cap
-                for cap in self._by_caller.get(caller, self._usual)
+            caps = self._quotas[key] = {
+                self._quota(caller, cap): cap for cap in (*self._own(caller), *self._team(caller))
             }
         return caps
+
+    def _own(self, caller: Caller) -> list[Cap]:
+        """What the authenticator gives replaces a default. If the caller is listed here too, the tighter holds."""
+        own = entry_for(caller.name, self._callers) or CallerCaps()
+        given = Caps(**{name: min(limit, getattr(own, name) or limit) for name, limit in caller.limits.items()})
+        usual = () if own.unlimited else ({None: self._usual}, self._models)
+        return merged(*usual, {None: own}, own.models, {None: given})
+
+    def _team(self, caller: Caller) -> list[Cap]:
+        team = None if caller.team is None else entry_for(caller.team, self._teams)
+        return [replace(cap, team=caller.team) for cap in merged({None: team}, team.models)] if team else []
+
+    def _quota(self, caller: Caller, cap: Cap) -> Quota:
+        who = caller.name if cap.team is None else {"team": cap.team}
+        return Quota(json.dumps([self._name, who, cap.pattern, cap.option]), cap.limit, SECONDS[cap.option])
 
     def _hold(self, call: Call, caps: Mapping[Quota, Cap]) -> tuple[Hold, dict[Quota, Cap]]:
         amounts, held = {}, {}

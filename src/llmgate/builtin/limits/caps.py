@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
+from typing import TypeVar
 
 from msgspec import Struct, structs
 
 from llmgate import Count, Pool
 
+T = TypeVar("T")
 SECONDS = {"calls_at_once": None, "calls_per_minute": 60, "tokens_per_minute": 60, "tokens_per_day": 86400}
 
 
@@ -17,10 +19,13 @@ class Caps(Struct, frozen=True):
     tokens_per_day: Count | None = None
 
 
-class CallerCaps(Caps, frozen=True, kw_only=True):
+class TeamCaps(Caps, frozen=True, kw_only=True):
+    models: dict[str, Caps] = {}
+
+
+class CallerCaps(TeamCaps, frozen=True, kw_only=True):
     """What one caller has in place of the usual."""
 
-    models: dict[str, Caps] = {}
     unlimited: bool = False
 
 
@@ -29,6 +34,8 @@ class Cap(Struct, frozen=True):
     pattern: str | None
     """The models that it counts. None is all."""
     limit: int
+    team: str | None = None
+    """The team whose members share it. None is the caller alone."""
 
     @property
     def unit(self) -> str:
@@ -45,6 +52,11 @@ def merged(*layers: Mapping[None, Caps] | Mapping[str, Caps]) -> list[Cap]:
         if option in SECONDS and limit is not None
     }
     return [Cap(option, pattern, limit) for (option, pattern), limit in limits.items()]
+
+
+def entry_for(name: str, entries: Mapping[str, T]) -> T | None:
+    """A name's own entry, or else that of the first glob that matches it."""
+    return entries.get(name) or next((entry for glob, entry in entries.items() if fnmatchcase(name, glob)), None)
 
 
 def covers(pattern: str, model: str, pool: Pool, backend: str | None = None) -> bool:

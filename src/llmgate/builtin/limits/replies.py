@@ -18,8 +18,9 @@ def refusal(hold: Hold, caps: Mapping[Quota, Cap]) -> GatewayError:
     scope = f" on {cap.pattern!r}" if cap.pattern else ""
     asked = f", and this call may need {hold.amounts[quota]}" if cap.unit == "tokens" else ""
     other_way = ", or ask for fewer tokens" if asked and hold.counts[quota][0] < quota.limit else ""
+    who = "This caller" if cap.team is None else f"The team {cap.team!r}"
     message = (
-        f"This caller is at its limit of {cap.limit} {cap.option.replace('_', ' ')}{scope} ({cap.option}): "
+        f"{who} is at its limit of {cap.limit} {cap.option.replace('_', ' ')}{scope} ({cap.option}): "
         f"{hold.counts[quota][0]} are in use{asked}. Try again in {math.ceil(seconds)} s{other_way}."
     )
     retry, headers = Retry.OTHER_MODEL | Retry.WAIT, quota_headers(hold, caps)

@@ -108,6 +108,9 @@ class Slots:
         if priority == BACKGROUND:
             claim.background, claim.leave_free = True, max(claim.leave_free, self._leave_free)
         waiter = Waiter(call.model, claim, list(backends), caller.name, caller.weight, priority, len(call.body.raw))
+        if caller.team is not None:
+            team = call.gateway.teams.get(caller.team)
+            waiter.team, waiter.team_weight = caller.team, team.weight if team else 1
         return Admission(self._driver, call, backends, waiter, self._driver.use(call.gateway.stores.slots), misrouted)
 
     @hookimpl

@@ -10,9 +10,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from llmgate import Backend, Call, Candidates, GatewayError, Lease, Limits, SlotStore
+from llmgate.builtin.slots.rates import RateHold
 from llmgate.builtin.slots.scheduler import Scheduler
 from llmgate.builtin.slots.tokens.cost import reason_for
-from llmgate.builtin.slots.waiter import PREFILL, Policy, Waiter
+from llmgate.builtin.slots.waiter import PREFILL, RATE, Policy, Waiter
 
 ASK_AGAIN_SECONDS = 1.0  # In case a store's notice of a free slot gets lost.
 
@@ -26,6 +27,7 @@ class Driver:
         self.policies: list[Policy] = []
         """Of each `slots` plugin that is running. Around a reload there are two, and the newest counts."""
         self.limits: Limits | None = None
+        self.rates: set[RateHold] = set()
         self._store: SlotStore | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
@@ -64,6 +66,8 @@ class Driver:
             if self._timer is not None:
                 self._timer.cancel()
             self._due = math.inf
+        for rate in () if self.policies else list(self.rates):
+            rate.free()
 
     def _set_timer(self, when: float) -> None:
         if when < self._due:
@@ -87,6 +91,7 @@ class Admission(Struct, eq=False):
     _store: SlotStore
     _misrouted: bool
     _lease: Lease | None = None
+    _rate: RateHold | None = None
 
     async def __aenter__(self) -> Lease:
         waiter, driver, waited = self._waiter, self._driver, False
@@ -105,7 +110,9 @@ class Admission(Struct, eq=False):
                 wakes = driver.wakes.get(backend.name)
                 self._lease = lease = Lease(backend, waiter.slots, self._reason(backend, waited))
                 granted = await self._store.acquire(lease, waiter.counted_as, backend.slots_for(waiter.model))
-                if granted == waiter.slots or (granted and waiter.claim.divisible):
+                enough = granted == waiter.slots or (granted and waiter.claim.divisible)
+                limited = backend.calls_per_minute or backend.tokens_per_minute
+                if enough and (not limited or await self._within_rates(backend)):
                     break
                 self._lease = None
                 if granted:
@@ -139,6 +146,16 @@ class Admission(Struct, eq=False):
             attempt = self._lease.attempt if self._lease else None
             usage = attempt.usage if attempt and attempt.outcome == "ok" else None
             self._driver.scheduler.release(self._waiter, failed=failed, usage=usage)
+            if self._rate is not None and usage is not None:
+                self._rate.used(usage)
+
+    async def _within_rates(self, backend: Backend) -> bool:
+        rate = RateHold(self._call.gateway.stores.rates, backend, self._call, self._driver.rates)
+        if await rate.reserve():
+            self._rate = rate
+        else:
+            self._waiter.waited_for = RATE
+        return self._rate is not None
 
     def _read_routing(self) -> None:
         waiter, claim = self._waiter, self._waiter.claim

@@ -49,7 +49,8 @@ class BackendQueue:
     def add(self, waiter: Waiter, *, warm: bool) -> None:
         # Background waiters that leave slots free share a list only if the same count decides for them all.
         reserve = (waiter.claim.leave_free, frozenset(waiter.backends)) if waiter.claim.leave_free else None
-        key = waiter.model, waiter.priority, reserve
+        # A team's turn moves as its members are served, so each team has a list of its own, in the order within it.
+        key = waiter.model, waiter.priority, reserve, waiter.team
         wait_list = self.lists.get(key) or self.lists.setdefault(key, WaitList())
         wait_list.everyone.push(waiter.turn, waiter)
         if warm:

@@ -98,6 +98,8 @@ class Scheduler:
         now = self._clock()
         if until_woken:
             waiter.queue.slots.refused.add(waiter.counted_as)
+        if waiter.run is None:
+            self._order.count_turn(waiter, -1)
         self._unbind(waiter, now, undo=True)
         self._enqueue(waiter, now)
         self._assign(now)
@@ -190,6 +192,7 @@ class Scheduler:
             queue = next(iter(self._to_assign))
             del self._to_assign[queue]
             while queue.lists and (waiter := queue.choose(now, self.policy, self._may_start)):
+                self._order.count_turn(waiter)
                 self._dequeue(waiter)
                 self._bind(waiter, queue, now)
         if self.placement.next_pass < math.inf:
@@ -330,7 +333,7 @@ class Scheduler:
         """The turn now being served where this waiter will wait."""
         fronts = [w for b in waiter.backends for w, _ in self.queues[b].fronts() if w.priority == waiter.priority]
         alike = [other for other in fronts if other.model == waiter.model]
-        return min((other.turn or 0.0 for other in alike or fronts), default=0.0)
+        return min((other.order[1] for other in alike or fronts), default=0.0)
 
     def _promote(self, waiter: Waiter, now: float) -> None:
         waiter.promoted = now

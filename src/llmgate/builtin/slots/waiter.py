@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from llmgate.builtin.slots.ranks.work import Run, Work
 
 BACKGROUND = -math.inf
-SLOT, PREFILL, MEMORY, WARM = "slot", "prefill", "memory", "warm conversations"
+SLOT, RATE, PREFILL, MEMORY, WARM = "slot", "rate", "prefill", "memory", "warm conversations"
 """What a call may wait for."""
 
 
@@ -31,6 +31,15 @@ class Policy(Struct, frozen=True):
     queue_calls: int = 4096
     queue_bytes: int = 1 << 30
     wait_seconds: float = 300
+
+
+class TeamTurn(Struct, eq=False):
+    """A team's place among the other teams and callers that wait for slots."""
+
+    turn: float
+    served: float = 0.0
+    """The turn, within the team, of the member that went last."""
+    waiters: int = 0
 
 
 class Waiter(Struct, eq=False):
@@ -48,6 +57,8 @@ class Waiter(Struct, eq=False):
     work: Work | None = None
     """Set if any of its backends is scheduled by tokens."""
     keep_order: bool = False
+    team: str | None = None
+    team_weight: float = 1
 
     queue: BackendQueue | None = None
     """That of the backend that it is bound to."""
@@ -72,6 +83,8 @@ class Waiter(Struct, eq=False):
     least_saving: float = 0.0
     """What every backend would save it, and so is no reason to prefer one."""
     turn: float | None = None
+    """Within its team, if it has one."""
+    team_turn: TeamTurn | None = None
     number: int = 0
     version: int = 0
     """Rises to cancel all of its entries in every heap at once."""
@@ -80,8 +93,10 @@ class Waiter(Struct, eq=False):
         return backend.token_scheduled and self.work is not None
 
     @property
-    def order(self) -> tuple[float, float, int]:
-        return -self.priority, self.turn or 0.0, self.number
+    def order(self) -> tuple[float, float, float, int]:
+        if self.team_turn is None:
+            return -self.priority, self.turn or 0.0, 0.0, self.number
+        return -self.priority, self.team_turn.turn, self.turn or 0.0, self.number
 
 
 class WaiterHeap:

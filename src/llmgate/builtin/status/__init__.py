@@ -36,7 +36,7 @@ class Status:
         # The page itself holds no data, and a browser cannot send a key for it.
         return [
             Endpoint(Route("/status", _serve_page), "anyone"),
-            Endpoint(Route("/admin/status", self._data), "admins"),
+            Endpoint(Route("/admin/status", self._data), "viewers"),
         ]
 
     async def _data(self, request: Request) -> Response:

@@ -105,6 +105,8 @@ class Translate:
             yield reply.with_headers(headers)
 
     def _sent(self, call: Call, backend: Backend, way: Way | None, terms: Terms, call_next: CallNext) -> Replying:
+        if way is None or way.route is EMBEDDINGS:
+            terms.left_out += call.notes.get("chat_fields", ())
         if way is None:
             return negotiated(lambda: native.suited(call, backend, terms), terms, call_next)
         if call.route.dialect is OLLAMA and only_loads(call):

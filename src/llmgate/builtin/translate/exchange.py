@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, ModelRoute, Probe, Reply, Retry
 from llmgate.builtin.translate.answers.read_chat import ChatReader
@@ -74,6 +74,8 @@ class Exchange:
 
     def _request(self) -> Json:
         call, hub, terms = self.call, self.hub, self.terms
+        if more := call.notes.get("chat_fields"):
+            hub = replace(hub, fields=hub.fields | more)
         try:
             with checking(hub):
                 if self.route is not MESSAGES:

@@ -62,6 +62,8 @@ class Ways:
             return Way(other, "the operator asks for it")
         if "continues" in call.notes:
             return Way(other, "it continues a stream")
+        if call.notes.get("chat_fields") and other is CHAT:
+            return Way(other, "it has settings that only chat has")
         if lost := _lost(call, backend, route):
             return Way(other, f"the backend's own route loses {', '.join(sorted(lost))}")
         if (

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct
 from llmgate.errors import GatewayError
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body
-from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect
+from llmgate.protocol.dialects.base import ERROR_TYPES, Beats, Dialect, at_top
 from llmgate.protocol.dialects.editors import MessagesEditor
 from llmgate.protocol.dialects.message_events import message_events
 from llmgate.protocol.dialects.meter import ABORTED, Meter, token_count
@@ -74,6 +74,18 @@ class Anthropic(Dialect):
     meter = MessagesMeter
     editor = MessagesEditor
     envelope = "message"
+    settings = {
+        **at_top("temperature", "top_p", "top_k", "stop_sequences", "thinking", "output_config", "metadata"),
+        **at_top("service_tier", "inference_geo", "cache_control", "context_management", "speed"),
+        "stop": ("stop_sequences", None),
+        "reasoning_effort": ("output_config", "effort"),
+        "user": ("metadata", "user_id"),
+    }
+
+    def setting_changes(self, body: Body, name: str, value: Any) -> Json:
+        if (name, value) == ("reasoning_effort", "none"):
+            return super().setting_changes(body, name, None) | {"thinking": {"type": "disabled"}}
+        return super().setting_changes(body, name, [value] if name == "stop" and isinstance(value, str) else value)
 
     def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
         """From turn to turn, clients move their cache marks, and write a lone block of text as a string."""

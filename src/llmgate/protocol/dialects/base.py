@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+from msgspec import UNSET
+
 from llmgate.errors import GatewayError
 from llmgate.protocol import jsontext
 from llmgate.protocol.blocks import Block, places
@@ -17,6 +19,12 @@ from llmgate.protocol.overflow import Overflow
 from llmgate.record import Usage
 
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+Place = tuple[str, str | None]
+"""A top-level field, and the member within it if there is one."""
+
+
+def at_top(*names: str) -> dict[str, Place]:
+    return {name: (name, None) for name in names}
 
 
 class Beats:
@@ -53,6 +61,8 @@ class Dialect:
     """The member under which some events carry the answer's id and model."""
     previous_id_field: ClassVar[str | None] = None
     """The field in which a request names an earlier answer that the backend has stored."""
+    settings: ClassVar[Mapping[str, Place] | None] = None
+    """Where it has each setting, by chat's name or else its own. None is any name, at the top level."""
 
     def __repr__(self) -> str:
         return f"<Dialect {self.name}>"
@@ -61,6 +71,27 @@ class Dialect:
 
     def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
         return operation.prompt_parts(body)
+
+    def place_of(self, name: str) -> Place | None:
+        return (name, None) if self.settings is None else self.settings.get(name)
+
+    def setting_changes(self, body: Body, name: str, value: Any) -> Json:
+        """The top-level fields to change. Ollama reads a field in any letter case, so other spellings go."""
+        outer, inner = self.place_of(name) or (name, None)
+        changes: Json = dict.fromkeys(body.spellings([outer.casefold(), name.casefold()]), UNSET)
+        if inner is not None:
+            held = old if isinstance(old := body.get(outer), dict) else {}
+            others = {key: item for key, item in held.items() if key.casefold() != inner}
+            value = (others if value is None else others | {inner: value}) or None
+        return changes if value is None else changes | {outer: value}
+
+    def end_user(self, body: Body) -> str:
+        outer, inner = self.place_of("user") or ("user", None)
+        if not body.views((outer, "safety_identifier")):
+            return ""
+        value = body.get(outer) or body.get("safety_identifier")
+        value = value.get(inner) if isinstance(value, dict) else value
+        return value[:1000] if isinstance(value, str) else ""
 
     def knows_answer_count(self, body: Body) -> bool:
         """Whether a server makes no more answers than the request's choices times its prompts."""

@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterable
+from typing import Any
 
 from msgspec.structs import replace
 
 from llmgate.errors import GatewayError
-from llmgate.protocol.dialects.base import Beats, Dialect
+from llmgate.protocol.body import Body
+from llmgate.protocol.dialects.base import Beats, Dialect, at_top
 from llmgate.protocol.dialects.editors import OllamaEditor
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
@@ -18,6 +20,10 @@ OLLAMA_CHAT = Operation(preamble=("tools",), messages=("messages",), max_tokens=
 OLLAMA_GENERATE = replace(OLLAMA_CHAT, preamble=("system",), messages=(), text=("prompt",))
 OLLAMA_EMBED = Operation()
 OLLAMA_EMBEDDING = Operation()
+_OPTIONS = (
+    *("temperature", "top_p", "top_k", "min_p", "typical_p", "seed", "stop", "presence_penalty", "frequency_penalty"),
+    *("repeat_penalty", "repeat_last_n", "num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread"),
+)
 
 
 class OllamaMeter(Meter):
@@ -49,6 +55,16 @@ class Ollama(Dialect):
     meter = OllamaMeter
     editor = OllamaEditor
     stream_type = NDJSON
+    settings = {
+        **at_top("think", "keep_alive", "format", "truncate", "dimensions"),
+        **{name: ("options", name) for name in _OPTIONS},
+        "repetition_penalty": ("options", "repeat_penalty"),
+        "reasoning_effort": ("think", None),
+    }
+
+    def setting_changes(self, body: Body, name: str, value: Any) -> Json:
+        value = [value] if name == "stop" and isinstance(value, str) else value
+        return super().setting_changes(body, name, False if (name, value) == ("reasoning_effort", "none") else value)
 
     def with_usage(self, answer: Json, usage: Usage) -> Json:
         return answer | {"prompt_eval_count": usage.prompt_tokens, "eval_count": usage.completion_tokens}

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from llmgate.errors import GatewayError
 from llmgate.protocol.body import Body
-from llmgate.protocol.dialects.base import Beats, Dialect
+from llmgate.protocol.dialects.base import Beats, Dialect, at_top
 from llmgate.protocol.dialects.meter import ABORTED, Meter
 from llmgate.protocol.dialects.operation import CAPS, CHOICES, Operation
 from llmgate.protocol.dialects.response_editor import ResponsesEditor
@@ -118,6 +118,12 @@ class Responses(Dialect):
     editor = ResponsesEditor
     envelope = "response"
     previous_id_field = "previous_response_id"
+    settings = {
+        **at_top("temperature", "top_p", "user", "safety_identifier", "parallel_tool_calls", "store", "metadata"),
+        **at_top("service_tier", "prompt_cache_key", "prompt_cache_retention", "reasoning", "text", "truncation"),
+        "reasoning_effort": ("reasoning", "effort"),
+        "verbosity": ("text", "verbosity"),
+    }
 
     def with_usage(self, answer: Json, usage: Usage) -> Json:
         read, made = usage.prompt_tokens, usage.completion_tokens

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llmgate.protocol.dialects.base import Dialect
+from llmgate.protocol.dialects.base import Dialect, Place
 from llmgate.protocol.dialects.meter import ABORTED, Meter
 from llmgate.protocol.dialects.operation import Operation
 
@@ -12,6 +12,16 @@ _GENERATE = Operation(
     max_tokens=("max_new_tokens",),
     choices=("n",),
     nested_in="sampling_params",
+)
+_SAMPLING = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "stop",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
 )
 
 
@@ -35,3 +45,6 @@ class Sglang(Dialect):
     operations = {"/generate": _GENERATE}
     default_operation = _GENERATE
     meter = SglangMeter
+
+    def place_of(self, name: str) -> Place:
+        return ("sampling_params", name) if name in _SAMPLING else (name, None)

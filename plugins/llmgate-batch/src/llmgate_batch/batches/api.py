@@ -108,7 +108,7 @@ class Api:
             expires_at=created_at + int(window[1]) * _SECONDS[window[2]],
         )
         keep = min(body.output_expires_after.seconds, self._options.keep) if body.output_expires_after else None
-        revocable = bool(await request.app.callers(request.user.name))
+        revocable = any(key.key_id == request.user.key_id for key in await request.app.callers(request.user.name))
         settings, most = (
             JobSettings(normalized(request.user), revocable, keep or self._options.keep),
             self._options.max_jobs,

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from llmgate import Caller
 
 _WILDCARDS = frozenset("*?[")
@@ -10,7 +12,8 @@ _WILDCARDS = frozenset("*?[")
 def normalized(caller: Caller) -> Caller:
     """The caller as it comes back from JSON, whatever containers its authenticator chose."""
     models = None if caller.models is None else list(caller.models)
-    return Caller(caller.name, dict(caller.tags), models, caller.weight, caller.priority, caller.admin)
+    # The core applies the team's models afresh to each call.
+    return replace(caller, tags=dict(caller.tags), models=models, limits=dict(caller.limits), team_models=None)
 
 
 def remaining_permissions(owner: Caller, keys: Sequence[Caller]) -> Caller | None:
@@ -18,7 +21,8 @@ def remaining_permissions(owner: Caller, keys: Sequence[Caller]) -> Caller | Non
 
     An edited key cannot be told from another of the same name, so a job may lose permissions and never gains any.
     """
-    alike = [key for key in map(normalized, keys) if key.tags == owner.tags]  # Tags say where its prompts may go.
+    # Tags say where its prompts may go.
+    alike = [k for k in map(normalized, keys) if (k.tags, k.key_id) == (owner.tags, owner.key_id) and not k.viewer]
     if not alike:
         return None
     if owner in alike:
@@ -26,7 +30,9 @@ def remaining_permissions(owner: Caller, keys: Sequence[Caller]) -> Caller | Non
     weight = min(owner.weight, max(key.weight for key in alike))
     priority = min(owner.priority, max(key.priority for key in alike))
     admin = owner.admin and any(key.admin for key in alike)
-    return Caller(owner.name, owner.tags, _common_models(owner, alike), weight, priority, admin)
+    # Its team, limits and budget are those that the key has now, so that they count as its other calls do.
+    now = next((key for key in alike if key.team == owner.team), alike[0])
+    return replace(now, models=_common_models(owner, alike), weight=weight, priority=priority, admin=admin)
 
 
 def _common_models(owner: Caller, keys: list[Caller]) -> Sequence[str] | None:
