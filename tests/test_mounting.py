@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import hypercorn.asyncio
 import pytest
 from fastapi import FastAPI
+from fastapi.openapi.models import OpenAPI
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.base import BaseHTTPMiddleware
@@ -235,3 +236,24 @@ async def test_the_worker_count_in_the_environment_is_believed(monkeypatch, capl
         monkeypatch.setenv("WEB_CONCURRENCY", workers)
         async with rig():
             assert ("one of several workers" in caplog.text) == (workers == "4")
+
+
+@pytest.mark.parametrize("keys", [[], [{"use": "auth", "keys": [{"name": "a", "key": "a"}]}]])
+def test_the_hosts_openapi_document_can_list_the_gateways_routes(keys):
+    app, gateway = FastAPI(), Gateway([], ["vote", *keys])
+    app.get("/own")(lambda: "")
+    gateway.add_to_openapi(app, "llm/")
+    document = app.openapi()
+    assert OpenAPI.model_validate(document) and app.openapi() == document
+    paths = document["paths"]
+    assert {
+        "/own",
+        "/llm/v1/chat/completions",
+        "/llm/v1/request",
+        "/llm/v1/models/{id}",
+        "/llm/metrics",
+    } <= paths.keys()
+    assert [bool(paths[f"/llm/v1/{name}"]["get"]["security"]) for name in ("models", "health")] == [bool(keys), False]
+    assert paths["/llm/admin/backends/{name}/drain"]["delete"]["parameters"][0]["name"] == "name"
+    names = [operation["operationId"] for methods in paths.values() for operation in methods.values()]
+    assert len(set(names)) == len(names)

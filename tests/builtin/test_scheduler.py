@@ -26,9 +26,13 @@ class Bench:
     def set_timer(self, when):
         self.due = min(self.due, when)
 
-    def submit(self, order=None, *, model="m", caller="", weight=1, priority=0, size=0, **claim):
+    def submit(
+        self, order=None, *, model="m", caller="", weight=1, priority=0, size=0, team=None, team_weight=1, **claim
+    ):
         backends = [self.backends[name] for name in order or self.backends]
-        waiter = Waiter(model, Claim(**claim), backends, caller, weight, priority, size)
+        waiter = Waiter(
+            model, Claim(**claim), backends, caller, weight, priority, size, team=team, team_weight=team_weight
+        )
         waiter.notify = lambda: waiter.queue and self.bound.append(waiter)
         self.scheduler.submit(waiter)
         return waiter

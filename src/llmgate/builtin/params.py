@@ -77,14 +77,12 @@ class Params:
         return [f"no backend is named {glob!r}, unless a plugin adds one." for glob in unused]
 
     def _for_model(self, call: Call) -> list[Rule]:
-        own = call.gateway.pool.names(call.model)
-        alias = _matching(self._models, [call.requested_model]) if call.requested_model not in own else []
-        return alias + [rule for rule in _matching(self._models, own) if not any(rule is other for other in alias)]
+        return _matching(self._models, [call.requested_model, *call.gateway.pool.names(call.model)])
 
 
 def _matching(rules: Mapping[str, Rule], names: list[str]) -> list[Rule]:
     """The most specific first: a whole name, then the globs in their order."""
-    whole = [rules[name] for name in names if name in rules]
+    whole = [rules[name] for name in dict.fromkeys(names) if name in rules]
     return whole + [
         rule for glob, rule in rules.items() if glob not in names and any(fnmatchcase(n, glob) for n in names)
     ]
