@@ -8,13 +8,15 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
-from llmgate_ledger import Ledger, reports
+from llmgate_ledger import Ledger, verifying
 from sqlalchemy import NullPool, create_engine, text
 
+from llmgate import cli
 from llmgate.testing import SimulatedServer, rig
 
 PASSWORD = "pa55-of-the-ledger"
@@ -105,7 +107,7 @@ class EmptyDatabase:
 
     def discrepancies(self):
         with self.engine.connect() as connection:
-            return list(reports.discrepancies(connection))
+            return list(verifying.discrepancies(connection))
 
     def store(self, **options):
         return contextlib.closing(Ledger(url=self.url, **options).store(self.folder))
@@ -194,3 +196,15 @@ def remote(postgresql, tmp_path):
 @pytest.fixture(params=["sqlite", "remote"], ids=["sqlite", "postgresql"])
 def database(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def run(database, capsys):
+    """Runs `llmgate ledger` in a thread, since it has an event loop of its own. `lines` are more options."""
+
+    def run(*arguments, lines=""):
+        with ThreadPoolExecutor() as thread:
+            status = thread.submit(cli.main, ["ledger", *arguments, "--config", str(database.config(lines))]).result()
+        return status, "".join(capsys.readouterr())
+
+    return run

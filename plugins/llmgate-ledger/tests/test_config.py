@@ -14,6 +14,10 @@ from llmgate.testing import SimulatedServer, check_plugin, rig
         ({"prices": {"m": {"input": 1}}}, "output"),
         ({"prices": {"m": {"input": 1, "outptu": 1}}}, "Did you mean 'output'"),
         ({"callers": {"ann": {"monthly_budget": 1e30}}}, r"callers\.ann\.monthly_budget` must be at most"),
+        ({"teams": {"ml": {"monthly_budget": -1}}}, r"teams\.ml\.monthly_budget` must be 0 or more"),
+        ({"teams": {"ml": {"prepaid": True}}}, "unknown key 'prepaid'"),
+        ({"backends": {"a": {"prices": {"m": {"image": -1}}}}}, r"backends\.a\.prices\.m\.image` must be 0 or more"),
+        ({"prices": {"m": {}}}, r"prices\.m` needs both `input` and `output`, or one of `image`"),
         ({"monthly_budget": "plenty"}, "monthly_budget"),
         ({"largest_top_up": 0}, "`largest_top_up` must be above 0"),
         ({"currency": "=1+1"}, "currency"),
@@ -58,6 +62,20 @@ async def test_check_names_what_has_no_price_no_key_or_no_authenticator():
         "ledger: the price for 'batch/m' fits no model. Prices go by the pool's names."
     ]
     assert "share the account" in (await Gateway(backends, [Ledger(prepaid=True)]).check())[-1]
+
+
+async def test_check_knows_globs_teams_and_backends():
+    backends = [{"name": name, "url": f"http://127.0.0.1:{port}", "models": ["m"]} for port, name in enumerate("ab", 1)]
+    auth = {"use": "auth", "keys": [{"name": "ann", "key": "k", "team": "ml"}]}
+    own = {"prices": {"m": {"image": 1}}}
+    teams = {"m*": {"monthly_budget": 1}, "web": {}}
+    assert await Gateway(
+        backends, [auth, Ledger(callers={"a*": {}}, teams=teams, backends={"a": own, "c": own})]
+    ).check() == [
+        "ledger: no key is in the team 'web'.",
+        "ledger: the model 'm' has no price on 'b', so callers with a balance or a budget cannot use it there.",
+        "ledger: no backend is named 'c'.",
+    ]
 
 
 @pytest.mark.parametrize("budget", [None, 1000])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from llmgate_ledger import Ledger, money
-from llmgate_ledger.entries import storable
+from llmgate_ledger.names import storable
 
 from llmgate import Usage
 

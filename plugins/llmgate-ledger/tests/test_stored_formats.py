@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from sqlalchemy import inspect
 from sqlalchemy.exc import DBAPIError
 
 from llmgate.testing import SimulatedServer, until
@@ -53,3 +54,35 @@ async def test_a_ledger_and_its_spool_open_whole(database, options):
     assert database.discrepancies() == []
     with pytest.raises(DBAPIError, match="append-only"):
         database.sql("DELETE FROM ledger_entries")
+
+
+def test_migrating_keeps_every_value(database, options):
+    names = ("entries", "shares", "accounts", "months", "reservations", "top_ups", "settings", "workers")
+    with database.engine.connect() as connection:
+        queries = [
+            f"SELECT {', '.join(column['name'] for column in inspect(connection).get_columns(table))} FROM {table}"
+            for table in (f"ledger_{name}" for name in names)
+        ]
+    before = [sorted(database.sql(query)) for query in queries]
+    assert all(before) and database.sql("SELECT * FROM ledger_version") == [("1",)]
+    with database.store(currency="EUR") as store:
+        store.database.check()
+    assert database.sql("SELECT * FROM ledger_version") == [("2",)]
+    assert [sorted(database.sql(query)) for query in queries] == before
+
+
+async def test_a_migrated_ledger_takes_teams_and_refunds_of_its_old_calls(database, options):
+    keys = [
+        {"name": "bob", "key": "bob", "team": "ml", "tags": {"a": "b"}},
+        {"name": "ops", "key": "ops", "admin": True},
+    ]
+    [(call,)] = database.sql("SELECT id FROM ledger_entries WHERE caller = 'bob'")
+    teams = {"ml": {"monthly_budget": 2}}
+    async with database.gateway(SimulatedServer(answer="one two"), keys=keys, teams=teams, **options) as test:
+        refund = await test.ask("POST", "/admin/refunds", "ops", json={"call": call, "amount": 4, "reason": "Wrong"})
+        assert refund.status_code == 201
+        assert [(await test.chat(headers={"x-api-key": "bob"})).status_code for _ in range(2)] == [200, 402]
+        assert await test.usage("team", "cost", "unpriced_calls", caller="bob") == [("", "1.00", 0), ("ml", "2.00", 0)]
+    assert database.discrepancies() == []
+    with pytest.raises(DBAPIError, match="append-only"):
+        database.sql("DELETE FROM ledger_tags")

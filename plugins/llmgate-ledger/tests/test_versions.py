@@ -40,16 +40,16 @@ async def test_a_newer_format_or_another_currency_stops_the_start(database):
     await start(database)
     with pytest.raises(ConfigError, match="is kept in USD, but `currency` is EUR"):
         await start(database, currency="EUR")
-    database.sql("UPDATE ledger_version SET version_num = '2'")
-    with pytest.raises(ConfigError, match=r"has format 2, and this release knows only up to 1\. Install a newer"):
+    database.sql("UPDATE ledger_version SET version_num = '3'")
+    with pytest.raises(ConfigError, match=r"has format 3, and this release knows only up to 2\. Install a newer"):
         await start(database)
 
 
 async def test_a_worker_stops_writing_when_a_newer_one_migrates_and_keeps_its_entries(database):
     async with database.gateway() as test:
-        database.sql("UPDATE ledger_version SET version_num = '2'")
+        database.sql("UPDATE ledger_version SET version_num = '3'")
         assert (await test.chat()).status_code == 200
-        assert "format 2" in (await test.status_reaches(available=False, entries_waiting=1))["problem"]
+        assert "format 3" in (await test.status_reaches(available=False, entries_waiting=1))["problem"]
     assert database.sql("SELECT * FROM ledger_entries") == []
 
 

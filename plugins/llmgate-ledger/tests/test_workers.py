@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import random
 import re
+import shutil
+import subprocess
 import sys
 from collections import Counter
 
@@ -11,6 +13,7 @@ import httpx
 import pytest
 from llmgate_ledger import money, reserving, top_ups
 
+from benchmarks.processes import free_port
 from llmgate import Caller, Gateway
 from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, serve, until
 
@@ -107,6 +110,77 @@ async def test_a_killed_workers_ended_calls_are_charged_and_its_running_ones_com
     async with database.gateway(prepaid=True, lease=2) as test:
         await until(lambda: not database.sql("SELECT * FROM ledger_reservations"), 30)
         assert await test.wallet() == (95, 5, 0)
+
+
+@pytest.fixture
+async def redis(tmp_path):
+    """A client of a server of its own, and that server's URL."""
+    pytest.importorskip("llmgate_redis")
+    from redis import ConnectionError, Redis
+
+    if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
+        pytest.skip("needs redis-server or valkey-server on PATH: apt-get install redis-server")
+
+    def answers():
+        with contextlib.suppress(ConnectionError):
+            return client.ping()
+
+    port = free_port()
+    command = [program, "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server, Redis("127.0.0.1", port, protocol=2) as client:
+        try:
+            await until(answers, 30)
+            yield client, f"redis://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+@pytest.mark.slow
+async def test_members_calling_four_workers_at_once_cannot_pass_their_teams_budget(remote, redis):
+    client, url = redis
+    members = {f"{team}-{number}": team for team in ("ml", "web") for number in range(3)}
+    keys = ", ".join(f'{{ name = "{name}", key = "{name}", team = "{team}" }}' for name, team in members.items())
+    server = SimulatedServer(answer=Answer(FIVE, hold=(hold := asyncio.Event())), slots=64)
+    statuses = Counter()
+
+    async def call(worker, name, **fields):
+        reply = await worker.post(CHAT, json=chat_body(**fields), headers={"x-api-key": name})
+        statuses[members[name], reply.status_code] += 1
+        return reply.status_code
+
+    async def spend_the_rest(worker, name):
+        while await call(worker, name) == 200:
+            pass
+
+    async with serve(server, lifespan="off") as backend:
+        (config := remote.folder / "llmgate.toml").write_text(
+            f"""
+            backends = [{{ url = "{backend.url}", slots = 64 }}]
+            plugins = [
+                {{ use = "auth", keys = [{keys}] }},
+                {{ use = "redis", url = "{url}", timeout = 20 }},
+                {{ use = "log", enabled = false }},
+            """
+            f"""    {{ use = "ledger", url = "{remote.url}", timeout = 60, max_output = 5, """
+            """teams."*".monthly_budget = 103, prices.sim = { input = 0, output = 1_000_000 } }]"""
+        )
+        async with workers(config, 4) as (_, clients):
+            await until(lambda: client.zcard("llmgate:1:workers") == 4, 60)
+            pairs = [(worker, name) for worker in clients for name in members]
+            calls = asyncio.gather(*(call(*pair, max_tokens=8, stream=bool(n % 2)) for n in range(3) for pair in pairs))
+            await until(lambda: server.active + statuses.total() == 72, 90)
+            assert (server.active, statuses) == (24, {("ml", 402): 24, ("web", 402): 24})
+            hold.set()
+            await calls
+            await until(lambda: not remote.sql("SELECT * FROM ledger_reservations"), 60)
+            await asyncio.gather(*(spend_the_rest(*pair) for pair in pairs))
+            await until(lambda: not remote.sql("SELECT * FROM ledger_reservations"), 60)
+
+    assert {status for _, status in statuses} == {200, 402}
+    assert sum(min(request.json["max_tokens"], 5) for request in server.requests) == 2 * 103
+    spending = remote.sql("SELECT team, -sum(amount), sum(waived) FROM ledger_entries GROUP BY team ORDER BY team")
+    assert spending == [("ml", 103 * money.ONE, 0), ("web", 103 * money.ONE, 0)]
+    assert remote.discrepancies() == []
 
 
 def test_only_a_worker_that_stops_renewing_its_lease_is_taken_for_dead(database):

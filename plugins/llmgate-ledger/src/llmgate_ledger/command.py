@@ -1,6 +1,7 @@
 """`llmgate ledger`. It works on the database itself, so the gateway need not be running."""
 
 import asyncio
+import getpass
 import io
 import sys
 from argparse import ArgumentParser, Namespace
@@ -11,17 +12,18 @@ from pathlib import Path
 from sqlalchemy import Connection
 
 from llmgate import ConfigError, Gateway, GatewayError
-from llmgate_ledger import money, reports, top_ups
+from llmgate_ledger import adjustments, money, reports, top_ups, verifying, wallets
+from llmgate_ledger.adjustments import Adjustment, Kind
 from llmgate_ledger.database import Database, UnavailableError
-from llmgate_ledger.entries import storable
 from llmgate_ledger.formats import FORMATS, Table
+from llmgate_ledger.names import storable
 from llmgate_ledger.plugin import Ledger
 
 _ADMIN = "(command line)"
 
 
 def command(parser: ArgumentParser) -> Callable[[Namespace], int]:
-    """Report usage and balances, and confirm top-ups."""
+    """Report usage and balances, confirm top-ups, and make refunds and debits."""
     actions = parser.add_subparsers(title="actions", metavar="ACTION", required=True)
 
     def add(name: str, action: Callable[[Actions], int | None], *, tabular: bool = False) -> ArgumentParser:
@@ -33,10 +35,12 @@ def command(parser: ArgumentParser) -> Callable[[Namespace], int]:
         return own
 
     usage = add("usage", Actions.usage, tabular=True)
-    groups = f"some of {', '.join(reports.GROUPS)} (default: %(default)s)"
+    groups = f"some of {reports.GROUP_NAMES} (default: %(default)s)"
     usage.add_argument("--by", default=reports.DEFAULT_GROUPS, help=groups)
     usage.add_argument("--since", metavar="DAY", help="the first day, in UTC, as in 2026-01-01")
     usage.add_argument("--until", metavar="DAY", help="the last day")
+    usage.add_argument("--month", help="only this month, as in 2026-01")
+    usage.add_argument("--tag", metavar="NAME=VALUE", action="append", help="only keys with this tag; may be repeated")
     for name in reports.FILTERS:
         usage.add_argument(f"--{name}", metavar="NAME", help=f"only this {name}")
     add("balances", Actions.balances, tabular=True)
@@ -47,6 +51,17 @@ def command(parser: ArgumentParser) -> Callable[[Namespace], int]:
     credit.add_argument("caller")
     credit.add_argument("amount")
     credit.add_argument("--any-name", action="store_true", help="allow a caller that no key is named for")
+    refund, debit = add("refund", Actions.refund), add("debit", Actions.debit)
+    refund.add_argument("caller", nargs="?", help="not needed with --call")
+    refund.add_argument("amount", nargs="?", help="default with --call: all that is left of its charge")
+    refund.add_argument("--call", metavar="ID", help="the call to refund")
+    debit.add_argument("caller")
+    debit.add_argument("amount")
+    for own in (refund, debit):
+        own.add_argument("--reason", required=True, help="it is kept in the entry")
+        own.add_argument("--team", metavar="NAME", help="the team whose spending changes (default: the caller's)")
+        own.add_argument("--reference", help="your own id for it; a repeat with the same one changes nothing")
+    add("adjustments", Actions.adjustments, tabular=True).add_argument("--caller", metavar="NAME", help="only its own")
     add("verify", Actions.verify)
     return _run
 
@@ -70,6 +85,13 @@ def _run(options: Namespace) -> int:
         return 1
 
 
+def _operator() -> str:
+    try:
+        return storable(f"{getpass.getuser()} {_ADMIN}")
+    except (KeyError, OSError):  # A container's user may have no name.
+        return _ADMIN
+
+
 class Actions:
     """One run of the command. Each public method is an action, and its docstring is the help."""
 
@@ -81,14 +103,15 @@ class Actions:
 
     def usage(self) -> None:
         """Add up calls, tokens and cost."""
-        report = reports.ReportQuery.parse(vars(self._options))
+        report = reports.ReportQuery.parse(vars(self._options), self._options.tag or ())
         with self._database.reading() as connection:
             self._print(reports.usage(connection, report))
 
     def balances(self) -> None:
-        """List each caller's balance."""
+        """List each caller's balance, and what is left of its budgets."""
+        listed = {storable(caller.name): caller for caller in reversed(asyncio.run(self._gateway.callers()))}
         with self._database.reading() as connection:
-            self._print(reports.balances(connection))
+            self._print(wallets.balances(connection, self._ledger.policies, listed))
 
     def pending(self) -> None:
         """List the top-ups that await confirmation."""
@@ -115,10 +138,23 @@ class Actions:
             raise ConfigError(f"no key is named {caller!r}. If a host's own login gives that name, add --any-name.")
         self._change_top_up(lambda connection: top_ups.credit(connection, storable(caller), amount, _ADMIN))
 
+    def refund(self) -> None:
+        """Give back a call's charge, or part of what a caller has spent this month."""
+        self._adjust("refund")
+
+    def debit(self) -> None:
+        """Charge a caller for something other than a call."""
+        self._adjust("debit")
+
+    def adjustments(self) -> None:
+        """List the refunds and debits."""
+        with self._database.reading() as connection:
+            self._print(adjustments.listing(connection, self._options.caller))
+
     def verify(self) -> int:
         """Check that every total equals the sum of its entries."""
         with self._database.reading() as connection:
-            found = list(reports.discrepancies(connection))
+            found = list(verifying.discrepancies(connection))
         print("\n".join(found) or "Every total equals the sum of its entries.")
         return 1 if found else 0
 
@@ -126,6 +162,14 @@ class Actions:
         if self._options.format != "table" and isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8", newline="")  # A program reads these, whatever the terminal uses.
         FORMATS[self._options.format].write(table, self._ledger.pricing.currency, sys.stdout)
+
+    def _adjust(self, kind: Kind) -> None:
+        asked = Adjustment.parse(kind, {name: getattr(self._options, name) for name in adjustments.FIELDS[kind]})
+        listed = asyncio.run(self._gateway.callers(asked.caller)) if asked.caller else []
+        with self._database.writing() as connection:
+            entry, is_new = adjustments.make(connection, asked, _operator(), listed)
+        what = f"{kind.capitalize()} {entry['id']} of {entry['amount']} {self._ledger.pricing.currency}"
+        print(f"{what} for {entry['caller']} {'is recorded' if is_new else 'was recorded before, so nothing changed'}.")
 
     def _change_top_up(self, change: Callable[[Connection], top_ups.TopUp]) -> None:
         with self._database.writing() as connection:

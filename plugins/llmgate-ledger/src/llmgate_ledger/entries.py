@@ -1,7 +1,5 @@
 """The ledger's record of a call. It holds no prompt, answer or key."""
 
-import hashlib
-import re
 import time
 from collections.abc import Callable
 
@@ -9,10 +7,9 @@ from msgspec import Struct
 
 from llmgate import Attempt, Call, Failure, Record, Usage
 from llmgate_ledger import money
+from llmgate_ledger.media import Media
+from llmgate_ledger.names import storable
 from llmgate_ledger.pricing import Policy, Pricing, only_model
-
-_LONGEST_NAME = 400
-_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 Billable = Callable[[str, str | None], int | None]
 """The most tokens to pay for in each answer, given its model and task."""
@@ -32,6 +29,9 @@ class AttemptCost(Struct, frozen=True, array_like=True):
     estimated: bool
     cost: int
     task: str | None = None
+    unit: str = ""
+    quantity: int = 0
+    unpriced: bool = False
 
 
 class Entry(Struct, frozen=True, array_like=True):
@@ -50,21 +50,30 @@ class Entry(Struct, frozen=True, array_like=True):
     attempts: list[AttemptCost]
     forgiven: int = 0
     """The cost of work that was lost to a fault, or reported beyond the cap."""
+    user: str = ""
+    tags: dict[str, str] = {}
 
 
-def entry_of(call: Call, outcome: str, pricing: Pricing, billable: Billable | None) -> Entry:
+def entry_of(
+    call: Call, outcome: str, pricing: Pricing, policy: Policy, media: Media, billable: Billable | None
+) -> Entry:
     record, caller = call.record, call.caller.name
-    costs = [_attempt_cost(call, each, pricing, billable, _is_free(record, outcome, each)) for each in record.attempts]
+    costs = [
+        _attempt_cost(call, attempt, pricing, media, billable, _is_free(record, outcome, attempt))
+        for attempt in record.attempts
+    ]
     return Entry(
         record.id,
         storable(caller),
-        pricing.policy(caller),
+        policy,
         record.started,
         storable(record.path),
         storable(call.gateway.pool.names(record.model)[0]),
         outcome,
         [cost for cost, _ in costs],
         min(sum(forgiven for _, forgiven in costs), money.LARGEST),
+        storable(call.user),
+        {storable(str(name)): storable(str(value)) for name, value in call.caller.tags.items()},
     )
 
 
@@ -77,7 +86,7 @@ def _is_free(record: Record, outcome: str, attempt: Attempt) -> bool:
 
 
 def _attempt_cost(
-    call: Call, attempt: Attempt, pricing: Pricing, billable: Billable | None, free: bool
+    call: Call, attempt: Attempt, pricing: Pricing, media: Media, billable: Billable | None, free: bool
 ) -> tuple[AttemptCost, int]:
     """With the part of its cost that is forgiven."""
     pool = call.gateway.pool
@@ -85,28 +94,25 @@ def _attempt_cost(
     names = pool.names(served)
     prompt, estimated = attempt.usage.prompt_tokens, attempt.usage.estimated
     cached = min(attempt.usage.cached_tokens, prompt)
-    output, rate = attempt.usage.completion_tokens, pricing.rate(*names)
+    output, quantity = attempt.usage.completion_tokens, media.used_by(attempt)
+    rate = pricing.rate(*names, backend=attempt.backend, unit=media.unit)
     # The backend reports the usage, and its owner may profit from a higher count.
     answers = call.most_answers
     cap = billable(served, attempt.task) if billable else None
     allowed = cap * answers if cap and answers is not None else output
-    cost = rate.cost(Usage(prompt, min(output, allowed), cached)) if rate and not free else 0
-    forgiven = rate.cost(Usage(prompt, output, cached)) - cost if rate else 0
+    cost = rate.cost(Usage(prompt, min(output, allowed), cached), quantity) if rate and not free else 0
+    forgiven = rate.cost(Usage(prompt, output, cached), quantity) - cost if rate else 0
     shares = [
         (storable(member), storable(owner or ""), min(weight, 1e300))  # JSON has no infinity.
         for member, owner, weight in attempt.shares or [(attempt.backend, None, 1)]
     ]
     backend, model, task = storable(attempt.backend), storable(names[0]), attempt.task and storable(attempt.task)
-    return AttemptCost(backend, model, attempt.outcome, shares, prompt, cached, output, estimated, cost, task), forgiven
+    tokens, units = (prompt, cached, output, estimated), (media.unit, quantity)
+    return AttemptCost(backend, model, attempt.outcome, shares, *tokens, cost, task, *units, rate is None), forgiven
 
 
-def storable(name: str) -> str:
-    """A name that every database can index, and that holds no terminal escape. A digest keeps changed names apart."""
-    if len(name) <= _LONGEST_NAME and not _UNSAFE.search(name):
-        return name
-    escaped = _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], name[:_LONGEST_NAME])
-    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()[:16]
-    return f"{escaped[: _LONGEST_NAME - 17]}~{digest}"
+def moment_of(seconds: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(seconds))
 
 
 def day_of(seconds: float) -> str:

@@ -12,6 +12,17 @@ import msgspec
 _WIDEST_PADDING = 48
 
 
+class _Unpriced:
+    """Stands for a cost. It is null in JSON, where an amount must parse as a number."""
+
+    def __str__(self) -> str:
+        return "unpriced"
+
+
+UNPRICED = _Unpriced()
+_JSON = msgspec.json.Encoder(enc_hook=lambda unpriced: None)
+
+
 class Table(NamedTuple):
     names: Sequence[str]
     """The first columns, whose text users chose."""
@@ -27,15 +38,15 @@ def write_json(table: Table, currency: str, file: TextIO) -> None:
     columns, separator = table.columns, "\n"
     file.write(f'{{"currency":{json.dumps(currency)},"data":[')
     for row in table.rows:
-        file.write(separator + msgspec.json.encode(dict(zip(columns, row, strict=True))).decode())
+        file.write(separator + _JSON.encode(dict(zip(columns, row, strict=True))).decode())
         separator = ",\n"
     file.write("\n]}\n")
 
 
 def write_csv(table: Table, currency: str, file: TextIO) -> None:
     writer, names = csv.writer(file), len(table.names)
-    ours = [name == "day" for name in table.names]
-    writer.writerow([*table.columns, "currency"])
+    ours = [name in ("day", "month") for name in table.names]
+    writer.writerow([*map(_as_text, table.columns), "currency"])
     for row in table.rows:
         texts = [cell if is_ours else _as_text(cell) for is_ours, cell in zip(ours, row, strict=False)]
         writer.writerow([*texts, *row[names:], currency])
@@ -53,7 +64,7 @@ def write_table(table: Table, currency: str, file: TextIO) -> None:
 
     with tempfile.SpooledTemporaryFile(1 << 20) as waiting:
         for row in table.rows:
-            cells = [str(cell) or "-" for cell in row]
+            cells = ["-" if cell in (None, "") else str(cell) for cell in row]
             widths = list(map(max, widths, map(_width, cells)))
             waiting.write(msgspec.json.encode(cells) + b"\n")
         widths = [min(width, _WIDEST_PADDING) for width in widths]
@@ -63,7 +74,7 @@ def write_table(table: Table, currency: str, file: TextIO) -> None:
     file.write(f"Amounts are in {currency}.\n")
 
 
-def _as_text(name: str) -> str:
+def _as_text(name: str | None) -> str | None:
     """A spreadsheet would run `=cmd()`, and turn `007` into 7. Where it splits at `;`, that starts a cell too."""
     if not name or (name[0].isalpha() and ";" not in name and name.lower() not in ("true", "false")):
         return name

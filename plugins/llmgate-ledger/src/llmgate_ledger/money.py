@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
-from decimal import Context, Decimal
+from decimal import ROUND_DOWN, Context, Decimal
 from fractions import Fraction
 from typing import TypeAlias
 
@@ -36,6 +36,12 @@ def parse(value: object, field: str, *, largest: int = LARGEST, may_be_zero: boo
         raise invalid(f"`{field}` must be at most {show(largest)}.", field)
     if (rounded := number.quantize(_STEP, context=_CONTEXT)) != number:
         raise invalid(f"`{field}` must have at most {PLACES} decimal places.", field)
+    return int(rounded.scaleb(PLACES, _CONTEXT))
+
+
+def at_most(number: Decimal) -> int:
+    """The largest amount that is no more than this number."""
+    rounded = min(number, Decimal(LARGEST // ONE)).quantize(_STEP, ROUND_DOWN, _CONTEXT)
     return int(rounded.scaleb(PLACES, _CONTEXT))
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,12 +25,13 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate_ledger import money
+from llmgate_ledger import checking, media, money
 from llmgate_ledger.database import Database
 from llmgate_ledger.entries import Entry, entry_of
 from llmgate_ledger.location import Location
 from llmgate_ledger.money import Amount
-from llmgate_ledger.pricing import CallerOptions, Price, Pricing
+from llmgate_ledger.pricing import BackendOptions, CallerOptions, Policies, Pricing, TeamOptions
+from llmgate_ledger.rates import Price
 from llmgate_ledger.reservation import Reservation
 from llmgate_ledger.routes import Routes
 from llmgate_ledger.service import Service
@@ -38,13 +39,14 @@ from llmgate_ledger.spool import Spool
 from llmgate_ledger.store import Store
 
 # Keys of `call.shared`.
-_RESERVATION, _HAS_ENTRY = "ledger.reservation", "ledger.has_entry"
+_RESERVATION, _MEDIA, _HAS_ENTRY = "ledger.reservation", "ledger.media", "ledger.has_entry"
 
 
 class Ledger:
-    """Prices each call, and keeps each caller's balance and budget."""
+    """Prices each call, and keeps the balances and budgets of callers and teams."""
 
     stage = Stage.GUARD
+    enforces_budgets = True
 
     @checked
     def __init__(
@@ -61,12 +63,15 @@ class Ledger:
         spool: Path | None = None,
         timeout: Annotated[float, Meta(gt=0, le=3600)] = 5,
         lease: Annotated[float, Meta(ge=2, le=86400)] = 30,
+        teams: Mapping[str, TeamOptions] | None = None,
+        backends: Mapping[str, BackendOptions] | None = None,
     ) -> None:
         if not re.fullmatch(r"[A-Za-z][A-Za-z0-9 _-]{0,31}", currency):
             raise ConfigError("`currency` must be a short name, such as USD or credits.")
         default = CallerOptions(prepaid=prepaid, monthly_budget=monthly_budget)
         try:
-            self.pricing = Pricing(currency, prices or {}, default, callers or {})
+            self.pricing = Pricing(currency, prices or {}, backends or {})
+            self.policies = Policies(default, callers or {}, teams or {})
             self.largest_top_up = money.parse(largest_top_up, "largest_top_up")
         except GatewayError as error:
             raise ConfigError(str(error)) from None
@@ -91,13 +96,18 @@ class Ledger:
     @asynccontextmanager
     async def lifespan(self, gateway: Gateway) -> AsyncIterator[None]:
         store = await asyncio.to_thread(self.store, gateway.directory)  # It imports the driver.
-        self._service = Service(store, timeout=self._timeout, lease=self._lease, reserves=self.pricing.limits_anyone)
+        self._service = Service(store, timeout=self._timeout, lease=self._lease, reserves=self.policies.limit_anyone)
         async with self._service.running():
             yield
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
         return self._account_for(call, call_next) if call.route.gated else call_next(call)
+
+    @hookimpl
+    def route(self, call: Call, backends: Sequence[Backend]) -> Sequence[Backend]:
+        reservation: Reservation | None = call.shared.get(_RESERVATION)
+        return reservation.priced(call, backends) if reservation and self.pricing.backends else backends
 
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
@@ -116,7 +126,8 @@ class Ledger:
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
-        return Routes(self.pricing, self._running_service, self._instructions, self.largest_top_up).endpoints()
+        routes = Routes(self.pricing, self.policies, self._running_service, self._instructions, self.largest_top_up)
+        return routes.endpoints()
 
     @hookimpl
     async def status(self) -> dict[str, Any]:
@@ -125,26 +136,18 @@ class Ledger:
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:
-        known = {caller.name for caller in await gateway.callers()}
-        warnings = [f"no key is named {name!r}." for name in self.pricing.callers if known and name not in known]
-        effect = "callers with a balance or a budget cannot use it" if self.pricing.limits_anyone else "it is free"
-        unpriced = [model for model in gateway.pool.models() if self.pricing.rate(*gateway.pool.names(model)) is None]
-        warnings += [f"the model {model!r} has no price, so {effect}." for model in unpriced]
-        if gateway.pool and all(backend.models_known for backend in gateway.pool):
-            names = {name for model in gateway.pool.models() for name in gateway.pool.names(model)}
-            unused = self.pricing.unused(names)
-            warnings += [f"the price for {name!r} fits no model. Prices go by the pool's names." for name in unused]
-        if self.pricing.limits_anyone and not gateway.providers("authenticate"):
-            warnings.append("no plugin authenticates, so all callers share the account 'anonymous'.")
-        return warnings
+        return list(checking.warnings(gateway, await gateway.callers(), self.pricing, self.policies))
 
     @asynccontextmanager
     async def _account_for(self, call: Call, call_next: CallNext) -> AsyncIterator[Reply]:
         service = self._running_service()
-        if self.pricing.policy(call.caller.name).limited:
-            call.shared[_RESERVATION] = reservation = Reservation(call, self.pricing, service, self._max_output)
+        call.shared[_MEDIA] = asked = await media.requested(call)
+        if (policy := self.policies.of(call.caller)).limited:
+            reservation = Reservation(call, policy, asked, self.pricing, service, self._max_output)
+            call.shared[_RESERVATION] = reservation
             await reservation.reserve()
         async with call_next(call.with_metering()) as reply:
+            call.shared[_MEDIA] = media.answered(asked, reply)
             yield reply
         # The slot is free by now, and the client's answer has not ended: every whole answer gets an entry.
         entry = self._entry(call, _outcome(reply))
@@ -153,7 +156,8 @@ class Ledger:
 
     def _entry(self, call: Call, outcome: str) -> Entry:
         reservation: Reservation | None = call.shared.get(_RESERVATION)
-        return entry_of(call, outcome, self.pricing, reservation.billable if reservation else None)
+        policy, used = self.policies.of(call.caller), call.shared.get(_MEDIA, media.NO_MEDIA)
+        return entry_of(call, outcome, self.pricing, policy, used, reservation.billable if reservation else None)
 
     def _running_service(self) -> Service:
         if self._service is None:

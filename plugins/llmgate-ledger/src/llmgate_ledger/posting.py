@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import BindParameter, Connection, bindparam, select
 
 from llmgate_ledger import accounts, money, tables
-from llmgate_ledger.accounts import Account
+from llmgate_ledger.accounts import Payer
 from llmgate_ledger.entries import Entry, day_of, month_of
 
 Row = dict[str, Any]
@@ -32,7 +32,8 @@ def posted(connection: Connection, ids: Collection[str]) -> set[str]:
 
 def post(connection: Connection, entries: Sequence[Entry]) -> int:
     """Returns how many were new."""
-    locked = accounts.lock(connection, {e.caller for e in entries}, {month_of(e.started) for e in entries})
+    months, teams = {month_of(entry.started) for entry in entries}, {entry.policy.team for entry in entries}
+    locked = accounts.lock(connection, {entry.caller for entry in entries}, months, teams)
     by_id = {entry.id: entry for entry in entries}
     for known in posted(connection, by_id):
         del by_id[known]
@@ -43,7 +44,9 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
     paid = _paid_for_tasks(connection, by_id.values())
     for entry in by_id.values():
         due = _due(entry, paid)
-        charged = _charge(locked[entry.caller], entry, sum(due))
+        payer = locked.payer(entry.caller, entry.policy.team)
+        payer.account.team, payer.account.given_budget = entry.policy.team, entry.policy.given_budget
+        charged = _charge(payer, entry, sum(due))
         amounts = due if charged == sum(due) else money.split(charged, due)
         entry_rows.append(_entry_row(entry, charged, waived=min(sum(due) - charged + entry.forgiven, money.LARGEST)))
         share_rows.extend(_share_rows(entry, amounts))
@@ -53,6 +56,9 @@ def post(connection: Connection, entries: Sequence[Entry]) -> int:
     connection.execute(tables.entries.insert(), entry_rows)
     if share_rows:
         connection.execute(tables.shares.insert(), share_rows)
+    tag_rows = [{"entry": e.id, "name": name, "value": value} for e in by_id.values() for name, value in e.tags.items()]
+    if tag_rows:
+        connection.execute(tables.tags.insert(), tag_rows)
     connection.execute(_RELEASE, {"ids": list(by_id)})
     accounts.save(connection, locked)
     return len(by_id)
@@ -78,12 +84,12 @@ def _due(entry: Entry, paid: Paid) -> list[int]:
     return due
 
 
-def _charge(account: Account, entry: Entry, cost: int) -> int:
+def _charge(payer: Payer, entry: Entry, cost: int) -> int:
     """A call that outgrew its reservation pays the rest only from what no other call has reserved."""
-    month, reserved = month_of(entry.started), account.release(entry.id)
-    limits = [max(limit.free, reserved) for limit in account.limits(entry.policy, month)]
-    charged = min(cost, money.LARGEST_TOTAL - account.spent, *limits)
-    account.charge(charged, month)
+    month, reserved = month_of(entry.started), payer.release(entry.id)
+    limits = [max(limit.free, reserved) for limit in payer.limits(entry.policy, month)]
+    charged = min(cost, payer.room(month), *limits)
+    payer.charge(charged, month)
     return charged
 
 
@@ -92,6 +98,8 @@ def _entry_row(entry: Entry, charged: int, waived: int) -> Row:
         "id": entry.id,
         "kind": "call",
         "caller": entry.caller,
+        "team": entry.policy.team,
+        "end_user": entry.user,
         "at": entry.started,
         "day": day_of(entry.started),
         "path": entry.path,
@@ -106,9 +114,9 @@ def _share_rows(entry: Entry, amounts: Sequence[int]) -> Iterator[Row]:
     """Tokens are split as the money is, so that any grouping of these rows adds up to the same totals."""
     for index, (attempt, amount) in enumerate(zip(entry.attempts, amounts, strict=True)):
         weights = [weight for _, _, weight in attempt.shares]
-        totals = attempt.input_tokens - attempt.cached_tokens, attempt.cached_tokens, attempt.output_tokens, amount
-        parts = zip(attempt.shares, *(money.split(total, weights) for total in totals), strict=True)
-        for (member, owner, _), computed, cached, output, earned in parts:
+        tokens = attempt.input_tokens - attempt.cached_tokens, attempt.cached_tokens, attempt.output_tokens
+        splits = (money.split(total, weights) for total in (*tokens, attempt.quantity, amount))
+        for (member, owner, _), computed, cached, output, quantity, earned in zip(attempt.shares, *splits, strict=True):
             yield {
                 "entry": entry.id,
                 "attempt": index,
@@ -123,4 +131,7 @@ def _share_rows(entry: Entry, amounts: Sequence[int]) -> Iterator[Row]:
                 "estimated": attempt.estimated,
                 "amount": earned,
                 "task": attempt.task,
+                "unit": attempt.unit,
+                "quantity": quantity,
+                "unpriced": attempt.unpriced,
             }

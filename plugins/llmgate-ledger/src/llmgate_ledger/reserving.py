@@ -7,12 +7,13 @@ from sqlalchemy import Connection, select, text
 
 from llmgate_ledger import accounts, posting
 from llmgate_ledger.accounts import Limit
-from llmgate_ledger.pricing import MILLION, Policy
+from llmgate_ledger.pricing import Policy
+from llmgate_ledger.rates import MILLION
 from llmgate_ledger.tables import reservations, workers
 
 _RESERVE = text(
-    "INSERT INTO ledger_reservations (id, caller, worker, month, amount) "
-    "VALUES (:id, :caller, :worker, :month, :amount) ON CONFLICT (id) DO UPDATE SET amount = excluded.amount"
+    "INSERT INTO ledger_reservations (id, caller, team, worker, month, amount) "
+    "VALUES (:id, :caller, :team, :worker, :month, :amount) ON CONFLICT (id) DO UPDATE SET amount = excluded.amount"
 )
 _RENEW = text(
     "INSERT INTO ledger_workers (id, beats) VALUES (:id, 1) "
@@ -45,6 +46,10 @@ class FundsRequest(Struct, frozen=True):
             return None
         if self.cost(self.max_tokens) <= amount:
             return self.max_tokens
+        return self.affordable(amount)
+
+    def affordable(self, amount: int) -> int:
+        """The tokens in each answer that this amount pays for, after the prompt."""
         return (amount * MILLION - self.prompt) // self.per_token
 
 
@@ -57,14 +62,15 @@ class Grant(Struct, frozen=True):
 
 def reserve(connection: Connection, worker: str, requests: Sequence[FundsRequest]) -> list[Grant]:
     """A call that asks again keeps the larger of its two reservations. One that must wait as a whole keeps none."""
-    locked = accounts.lock(connection, {r.caller for r in requests}, {r.month for r in requests})
+    months, teams = {request.month for request in requests}, {request.policy.team for request in requests}
+    locked = accounts.lock(connection, {request.caller for request in requests}, months, teams)
     # A call that gave up waiting may have its entry already, and then nothing would ever release it.
     ended = posting.posted(connection, {request.id for request in requests})
     grants, rows = [], []
     for request in requests:
-        account = locked[request.caller]
-        amount = account.release(request.id)
-        tightest = min(account.limits(request.policy, request.month), key=lambda limit: limit.free)
+        payer = locked.payer(request.caller, request.policy.team)
+        amount = payer.release(request.id)
+        tightest = min(payer.limits(request.policy, request.month), key=lambda limit: limit.free)
         tokens = request.tokens_for(tightest.free)
         waits = request.can_wait and tokens != request.tokens_for(tightest.funds)
         grants.append(grant := Grant(None if waits else tokens, tightest))
@@ -74,11 +80,15 @@ def reserve(connection: Connection, worker: str, requests: Sequence[FundsRequest
         elif grant.tokens is not None and request.id not in ended:
             amount = max(amount, request.cost(grant.tokens))
             row = {"id": request.id, "caller": request.caller, "worker": worker, "month": request.month}
-            rows.append(row | {"amount": amount})
-        account.hold(request.id, request.month, amount)
+            rows.append(row | {"team": request.policy.team, "amount": amount})
+        payer.hold(request.id, request.month, amount)
     if rows:
         connection.execute(_RESERVE, rows)
     return grants
+
+
+def any_reserved(connection: Connection) -> bool:
+    return connection.scalar(select(reservations.c.id).limit(1)) is not None
 
 
 def remove_workers(connection: Connection, dead: Collection[str]) -> int:

@@ -1,9 +1,9 @@
-"""The wallet, estimates, usage, and the admin's side of a top-up."""
+"""The wallet, estimates, usage, and the admin's side of top-ups, refunds and debits."""
 
 import re
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import IO, Any
 
 from sqlalchemy import Connection
@@ -13,22 +13,28 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from llmgate import Endpoint, GatewayError, Usage, invalid, read_json
-from llmgate_ledger import accounts, money, reports, top_ups
-from llmgate_ledger.entries import month_of, storable
-from llmgate_ledger.formats import FORMATS
-from llmgate_ledger.pricing import Pricing
+from llmgate_ledger import adjustments, money, reports, top_ups, wallets
+from llmgate_ledger.formats import FORMATS, Table
+from llmgate_ledger.names import storable
+from llmgate_ledger.pricing import Policies, Pricing
 from llmgate_ledger.reservation import MOST_TOKENS
 from llmgate_ledger.service import Service
 
-_USAGE_PARAMETERS = ("by", "since", "until", "format", *reports.FILTERS)
+_USAGE_PARAMETERS = ("by", "since", "until", "month", "tag", "format", *reports.FILTERS)
 _PRIVATE = {"cache-control": "no-store", "x-content-type-options": "nosniff"}
 
 
 class Routes:
     def __init__(
-        self, pricing: Pricing, service: Callable[[], Service], instructions: str, largest_top_up: int
+        self,
+        pricing: Pricing,
+        policies: Policies,
+        service: Callable[[], Service],
+        instructions: str,
+        largest_top_up: int,
     ) -> None:
         self._pricing = pricing
+        self._policies = policies
         self._service = service
         self._instructions = instructions
         self._largest_top_up = largest_top_up
@@ -43,23 +49,17 @@ class Routes:
             Endpoint(Route("/admin/top_ups", self._pending), "admins"),
             Endpoint(Route("/admin/top_ups/{reference}/confirm", self._close_top_up, methods=["POST"]), "admins"),
             Endpoint(Route("/admin/top_ups/{reference}", self._close_top_up, methods=["DELETE"]), "admins"),
+            Endpoint(Route("/admin/refunds", self._refund, methods=["POST"]), "admins"),
+            Endpoint(Route("/admin/debits", self._debit, methods=["POST"]), "admins"),
+            Endpoint(Route("/admin/adjustments", self._adjustments), "admins"),
         ]
 
     async def _balance(self, request: Request) -> Response:
         name = _target_caller(request) or request.user.name
-        caller, month, policy = storable(name), month_of(time.time()), self._pricing.policy(name)
-        account = await self._service().read(lambda connection: accounts.read(connection, [caller], [month])[caller])
-        wallet = {
-            "caller": caller,
-            "currency": self._pricing.currency,
-            "balance": money.show(account.balance),
-            "spent": money.show(account.spent),
-            "reserved": money.show(account.reserved),
-            "prepaid": policy.prepaid,
-            "monthly_budget": None if policy.monthly_budget is None else money.show(policy.monthly_budget),
-            "spent_this_month": money.show(account.spent_in.get(month, 0)),
-        }
-        return JSONResponse(wallet, headers=_PRIVATE)
+        caller = request.user if name == request.user.name else next(iter(await request.app.callers(name)), None)
+        asked = {storable(name): caller}
+        [wallet] = await self._service().read(lambda connection: wallets.wallets(connection, self._policies, asked))
+        return JSONResponse(wallet | {"currency": self._pricing.currency}, headers=_PRIVATE)
 
     async def _estimate(self, request: Request) -> Response:
         if not (model := request.query_params.get("model")):
@@ -71,13 +71,13 @@ class Routes:
             raise GatewayError(403, message, code="model_not_allowed", param="model")
         # The caller's name for a model need not be the pool's, which is the one with the price.
         listed = {entry["id"]: entry["model"] for entry in await request.app.models(request.state.call)}
-        if (rate := self._pricing.rate(*request.app.pool.names(listed.get(model, model)))) is None:
+        if (rate := self._pricing.highest_rate(request.app.pool, listed.get(model, model))) is None:
             raise GatewayError(404, f"The model {model[:200]!r} has no price.", code="no_price", param="model")
         cost = money.show(rate.cost(Usage(input_tokens, tokens)))
         return JSONResponse({"model": model, "tokens": tokens, "cost": cost, "currency": self._pricing.currency})
 
     async def _request_top_up(self, request: Request) -> Response:
-        fields, currency = await _read_top_up(request), self._pricing.currency
+        fields, currency = await _read_with_amount(request), self._pricing.currency
         amount = money.parse(fields.get("amount"), "amount", largest=self._largest_top_up)
         if fields.get("currency") not in (None, currency, currency.lower()):
             raise invalid(f"`currency` must be {currency}.", "currency")
@@ -101,21 +101,40 @@ class Routes:
         top_up = await self._service().write(lambda connection: close(connection, reference, admin))
         return JSONResponse(top_up.describe(self._pricing.currency))
 
+    async def _refund(self, request: Request) -> Response:
+        return await self._adjust(request, "refund")
+
+    async def _debit(self, request: Request) -> Response:
+        return await self._adjust(request, "debit")
+
+    async def _adjust(self, request: Request, kind: adjustments.Kind) -> Response:
+        asked = adjustments.Adjustment.parse(kind, await _read_with_amount(request))
+        listed = await request.app.callers(asked.caller) if asked.caller else []
+        make = partial(adjustments.make, asked=asked, admin=storable(request.user.name), listed=listed)
+        await self._service().read(lambda connection: None)  # The call may still be in the spool.
+        entry, is_new = await self._service().write(make)
+        return JSONResponse(entry | {"currency": self._pricing.currency}, 201 if is_new else 200, _PRIVATE)
+
+    async def _adjustments(self, request: Request) -> Response:
+        caller = _parameters(request, ("caller", "format")).get("caller")
+        return await self._download(request, lambda connection: adjustments.listing(connection, caller))
+
     async def _usage(self, request: Request) -> Response:
-        given = dict(request.query_params)
-        if unknown := next((name for name in given if name not in _USAGE_PARAMETERS), None):
-            raise invalid(f"{unknown[:40]!r} is not one of {', '.join(_USAGE_PARAMETERS)}.", unknown[:40])
-        if (form := FORMATS.get(given.get("format", "json"))) is None:
-            raise invalid(f"`format` must be one of {', '.join(FORMATS)}.", "format")
-        report = reports.ReportQuery.parse(given | {"caller": _target_caller(request)})
+        given = _parameters(request, _USAGE_PARAMETERS) | {"caller": _target_caller(request)}
+        report = reports.ReportQuery.parse(given, request.query_params.getlist("tag"))
         if not request.user.admin and {"owner", "member"} & {*report.by, *report.filters}:
             raise GatewayError(403, "Only an admin may see owners and members.", code="admin_only")
+        return await self._download(request, lambda connection: reports.usage(connection, report))
+
+    async def _download(self, request: Request, table: Callable[[Connection], Table]) -> Response:
+        if (form := FORMATS.get(request.query_params.get("format", "json"))) is None:
+            raise invalid(f"`format` must be one of {', '.join(FORMATS)}.", "format")
 
         def write(connection: Connection) -> IO[str]:
             # Through a file, so that a slow client holds no connection, and a failure still has its status.
             file = tempfile.TemporaryFile("w+", encoding="utf-8", newline="")  # noqa: SIM115 (`_Download` closes it)
             try:
-                form.write(reports.usage(connection, report), self._pricing.currency, file)
+                form.write(table(connection), self._pricing.currency, file)
                 file.seek(0)
             except BaseException:
                 file.close()
@@ -142,13 +161,19 @@ class _Download(StreamingResponse):
             await super().__call__(scope, receive, send)
 
 
-async def _read_top_up(request: Request) -> dict[str, Any]:
+async def _read_with_amount(request: Request) -> dict[str, Any]:
     """Some bad amounts, such as NaN or one of 5,000 digits, already fail as JSON."""
     wanted = "It must be an object with an ordinary number as its `amount`."
     try:
         return await read_json(request)
     except GatewayError as error:
         raise GatewayError(error.status, f"{error.message} {wanted}", code=error.code, param="amount") from None
+
+
+def _parameters(request: Request, known: Sequence[str]) -> dict[str, str]:
+    if unknown := next((name for name in request.query_params if name not in known), None):
+        raise invalid(f"{unknown[:40]!r} is not one of {', '.join(known)}.", unknown[:40])
+    return dict(request.query_params)
 
 
 def _target_caller(request: Request) -> str | None:

@@ -34,6 +34,7 @@ class Service:
         self._database = store.database
         self._timeout = timeout
         self._reserves = reserves
+        """Whether it keeps a lease. Any authenticator can give a budget, so it starts one once anything is reserved."""
         self._worker = secrets.token_hex(8)
         self._lease = reserving.Lease(self._worker, max_missed=math.ceil(lease / _RENEW_SECONDS))
         self._dead_workers: list[str] = []
@@ -58,8 +59,7 @@ class Service:
             async with fan_out() as tasks:
                 for loop in (self._spooling.run, self._posting.run, self._reserving.run, self._post_periodically):
                     tasks.start_soon(loop)
-                if self._reserves:
-                    tasks.start_soon(self._renew_lease)
+                tasks.start_soon(self._renew_lease)
                 yield
                 with suppress(GatewayError):
                     await self._shut_down()
@@ -81,6 +81,7 @@ class Service:
             await asyncio.wait([spooled], timeout=_SPOOL_SECONDS)
 
     async def reserve(self, request: FundsRequest) -> Grant:
+        self._reserves = True
         async with self._as_503(self._timeout):
             grant = await self._reserving.submit_and_wait(request)
             if grant.tokens != request.max_tokens and grant.tightest.reserved:
@@ -138,7 +139,9 @@ class Service:
         while True:
             with suppress(GatewayError):
                 async with self._as_503(timeout=None):
-                    self._dead_workers = await threads.run(self._write, self._lease.renew)
+                    if self._reserves or await threads.run(self._read, reserving.any_reserved):
+                        self._reserves = True
+                        self._dead_workers = await threads.run(self._write, self._lease.renew)
             await asyncio.sleep(_RENEW_SECONDS)
 
     async def _shut_down(self) -> None:

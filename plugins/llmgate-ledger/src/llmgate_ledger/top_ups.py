@@ -9,7 +9,8 @@ from sqlalchemy import Connection, func, select
 
 from llmgate import GatewayError
 from llmgate_ledger import accounts, money
-from llmgate_ledger.entries import day_of, storable
+from llmgate_ledger.entries import day_of, moment_of
+from llmgate_ledger.names import storable
 from llmgate_ledger.tables import entries, top_ups
 
 MOST_PENDING = 20
@@ -33,7 +34,7 @@ class TopUp(Struct, frozen=True):
             "amount": money.show(self.amount),
             "currency": currency,
             "status": self.status,
-            "opened": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self.opened)),
+            "opened": moment_of(self.opened),
         }
 
 
@@ -65,14 +66,15 @@ def pending(connection: Connection) -> list[TopUp]:
 
 
 def confirm(connection: Connection, reference: str, admin: str) -> TopUp:
-    top_up, account = _locked(connection, reference, "confirmed")
+    top_up, locked = _locked(connection, reference, "confirmed")
     if top_up.status == "confirmed":
         return top_up
+    account = locked.callers[top_up.caller]
     account.balance += top_up.amount
     if account.balance + account.spent > money.LARGEST_TOTAL:
         message = f"A caller's top-ups can add up to at most {money.show(money.LARGEST_TOTAL)}."
         raise GatewayError(409, message, code="account_full")
-    accounts.save(connection, {top_up.caller: account})
+    accounts.save(connection, locked)
     now = time.time()
     entry = {"id": top_up.reference, "kind": "top_up", "caller": top_up.caller, "at": now, "day": day_of(now)}
     connection.execute(entries.insert().values(**entry, amount=top_up.amount, waived=0, path="", model="", outcome=""))
@@ -91,13 +93,13 @@ def _open(connection: Connection, caller: str, amount: int) -> TopUp:
     return top_up
 
 
-def _locked(connection: Connection, reference: str, outcome: str) -> tuple[TopUp, accounts.Account]:
+def _locked(connection: Connection, reference: str, outcome: str) -> tuple[TopUp, accounts.Totals]:
     caller = find(connection, reference).caller
-    account = accounts.lock(connection, [caller])[caller]
+    locked = accounts.lock(connection, [caller])
     top_up = find(connection, reference)  # Another admin may have closed it while we waited for the lock.
     if top_up.status not in ("pending", outcome):
         raise GatewayError(409, f"Top-up {top_up.reference} is already {top_up.status}.", code="top_up_closed")
-    return top_up, account
+    return top_up, locked
 
 
 def _close(connection: Connection, top_up: TopUp, status: str, admin: str) -> TopUp:

@@ -6,7 +6,7 @@ from sqlalchemy import Connection, inspect, text
 
 from llmgate import ConfigError
 
-FORMAT = "1"
+FORMAT = "2"
 VERSION_TABLE = "ledger_version"
 
 _ADVISORY_LOCK = int.from_bytes(b"llmgate")
@@ -21,7 +21,7 @@ def upgrade(connection: Connection) -> None:
         connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _ADVISORY_LOCK})
     found = connection.scalar(_VERSION) if inspect(connection).has_table(VERSION_TABLE) else None
     if found is None or (found.isdecimal() and int(found) < int(FORMAT)):
-        # Slow to import, and needed only once in a database's life.
+        # Slow to import, and seldom needed.
         from alembic import command, config
 
         settings = config.Config(attributes={"connection": connection})
