@@ -105,14 +105,15 @@ async def test_speech_is_charged_by_character_unless_it_fails(sqlite):
         (wav(2), PlainTextResponse("a"), 2),
         (wav(2.5)[:40] + b"\xff" * 4 + wav(2.5)[44:], PlainTextResponse("a"), 3),
         (b"\x1aE\xdf\xa3" + bytes(60_000), PlainTextResponse("a"), 4),
+        (wav(1)[:12] + bytes(200_000) + wav(1)[12:], PlainTextResponse("a"), 15),
     ],
-    ids=["usage", "duration", "nonsense", "header", "piped", "unknown format"],
+    ids=["usage", "duration", "nonsense", "header", "piped", "unknown format", "damaged"],
 )
 async def test_a_transcription_is_charged_by_the_answers_seconds_or_else_the_files(sqlite, file, response, seconds):
     async def transcribe(audio):
         return await test.ask("POST", "/v1/audio/transcriptions", data={"model": "sim"}, files={"file": ("a", audio)})
 
-    async with sqlite.gateway(answering(response), prices=MEDIA, monthly_budget=20) as test:
-        assert (await transcribe(wav(11))).json()["error"]["param"] == "file"
+    async with sqlite.gateway(answering(response), prices=MEDIA, monthly_budget=30) as test:
+        assert (await transcribe(wav(16))).json()["error"]["param"] == "file"
         assert (await transcribe(file)).status_code == 200
         assert await test.usage("unit", "quantity", "cost", backend="a") == [("second", seconds, f"{2 * seconds}.00")]

@@ -14,6 +14,7 @@ from llmgate_ledger.rates import Unit
 
 _MOST = 1_000_000_000
 _USUAL_KILOBITS = 128  # A second, for a file that does not state its length.
+_MOST_READS = 20_000
 _UNITS: dict[str, Unit] = {
     "/v1/images/generations": "image",
     "/v1/images/edits": "image",
@@ -46,6 +47,18 @@ class _Transcript(Struct):
     duration: Any = None
 
 
+class _LimitedReads(io.BytesIO):
+    """The parser would search all of a damaged file for a header, a few bytes at a time, and take seconds."""
+
+    _reads = 0
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        self._reads += 1
+        if self._reads > _MOST_READS:
+            raise ValueError("no header was found")
+        return super().read(size)
+
+
 async def requested(call: Call) -> Media:
     unit = _UNITS.get(call.route.backend_path)
     if unit is None:
@@ -74,7 +87,7 @@ def answered(asked: Media, reply: Reply) -> Media:
 
 def _seconds(file: memoryview) -> int:
     try:
-        audio = TinyTag.get(file_obj=io.BytesIO(file), tags=False)
+        audio = TinyTag.get(file_obj=_LimitedReads(file), tags=False)
         stated, kilobits = audio.duration, audio.bitrate
     except Exception:  # Any bytes may come, and the backend is the judge of them.
         stated = kilobits = None
