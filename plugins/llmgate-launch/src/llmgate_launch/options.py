@@ -24,6 +24,7 @@ class BackendOptions(Struct, frozen=True, kw_only=True):
     owner: str | None = None
     overflow_after: float | None = None
     api_key: str | None = None
+    connect_timeout: Seconds | None = None
     first_byte_timeout: Seconds | None = None
     silence_timeout: Seconds | None = None
 
@@ -44,15 +45,19 @@ class Server(BackendOptions, frozen=True, kw_only=True):
 
     models: list[Name] | dict[str, Name]
     command: Annotated[list[Argument], Meta(min_length=1)]
+    stop_command: list[Argument] = []
+    url: Name = "http://127.0.0.1:{port}"
     name: Name | None = None
+    unlisted: bool = False
     devices: list[Name | int | Device] = []
+    swap_groups: list[Name] = []
     env: dict[str, Argument] = {}
     inherit: list[str] = []
     cwd: Path | None = None
     on_demand: bool = False
     idle_timeout: Seconds | None = None
     swap_wait: Annotated[float, Meta(ge=0.5)] = 15
-    ready_path: Annotated[str, Meta(pattern=r"^/[!-~]*$")] | None = None
+    ready_path: Annotated[str, Meta(pattern=r"^(/[!-~]*)?$")] | None = None
     start_timeout: Seconds = 600
     stop_timeout: Seconds = 10
     restart_pause: Seconds = 0.5

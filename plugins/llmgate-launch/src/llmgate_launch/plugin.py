@@ -2,7 +2,8 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Reply, Replying, State, checked, hookimpl
+from llmgate import Backend, Call, CallNext, ConfigError, Endpoint, Gateway, Reply, Replying, State, checked, hookimpl
+from llmgate_launch import unload
 from llmgate_launch.manager import ReplicaManager
 from llmgate_launch.options import Server
 from llmgate_launch.replica import Replica
@@ -40,6 +41,19 @@ class Launch:
         for backend in backends:
             backend.state = State.COLD
         return backends
+
+    @hookimpl
+    def endpoints(self) -> list[Endpoint]:
+        return unload.endpoints(lambda: list(self._replicas.values()))
+
+    @hookimpl
+    def models(self, models: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        unlisted = {spec.name for spec in self._specs if spec.server.unlisted}
+
+        def hidden(backends: Sequence[Backend]) -> bool:
+            return bool(backends) and all(backend.name in unlisted for backend in backends)
+
+        return [entry for entry in models if not hidden(entry.get("backends", ()))]
 
     @hookimpl
     def rewrite(self, call: Call) -> Call:

@@ -20,6 +20,7 @@ from llmgate_launch.spec import Spec
 logger = logging.getLogger("llmgate.launch.output")
 
 _WATCHDOG = Path(__file__).with_name("watchdog.py")
+_NO_WATCHDOG = "lost its watchdog process"
 _KEPT_LINES = 30
 _KEPT_COLUMNS = 500
 
@@ -53,16 +54,34 @@ class Process:
             await asyncio.wait([reading])
             if reading.cancelled():  # The event loop is closing, and has cancelled every task.
                 await self._read_reports(watchdog)
+            if self.ended == _NO_WATCHDOG:
+                await self._run_stop_command(request)
+
+    async def _run_stop_command(self, request: dict[str, Any]) -> None:
+        """In place of a watchdog that was killed. The server's process died with it, so there is no `{pid}`."""
+        words = request["stop_args"]
+        if words and not any("{pid}" in word for word in words):
+            quiet: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+            options = quiet | {"env": request["env"], "cwd": request["cwd"], "timeout": request["stop_timeout"]}
+            try:
+                await asyncio.to_thread(lambda: subprocess.run(words, check=True, **options))
+            except (OSError, subprocess.SubprocessError) as error:
+                self._stop_failed(f"failed ({type(error).__name__})")  # Its message quotes the command.
+
+    def _stop_failed(self, how: str) -> None:
+        logging.getLogger("llmgate.launch").warning("The stop_command of server %r %s.", self._spec.name, how)
 
     async def _read_reports(self, watchdog: asyncio.subprocess.Process) -> None:
         assert watchdog.stdout is not None
-        ended = "lost its watchdog process"
+        ended = _NO_WATCHDOG
         async for line in watchdog.stdout:
             kind, _, text = line.decode(errors="replace").rstrip().partition(" ")
             if kind == "pid":
                 self.pid = int(text)
             elif kind == "ended":
                 ended = text
+            elif kind == "stop":
+                self._stop_failed(text)
             elif text:
                 self.output.append(self._sanitize(text))
                 logger.debug("%s: %s", self._spec.name, self.output[-1])

@@ -34,6 +34,8 @@ class Replica:
         self.name, self.identity = spec.name, spec.identity
         self.wanted, self.in_use = f"{self.identity}.wanted", f"{self.identity}.in-use"
         """Locks that each worker shares while it has calls that wait for the server, or calls on it."""
+        self.unload = f"{self.identity}.unload"
+        """A flag that any worker sets to ask for a stop. The owner clears it once the server has stopped."""
         self.status = Status()
         self.backend = self._backend()
         self._wanted, self._in_use = shared.lock(self.wanted), shared.lock(self.in_use)
@@ -156,7 +158,7 @@ class Replica:
 
     def _backend(self) -> Backend:
         if self.status.port:
-            return self.spec.with_key(self.status.key).backend(f"127.0.0.1:{self.status.port}")
+            return self.spec.with_key(self.status.key).backend(self.spec.url(self.status.port))
         return self.spec.backend("not-running", transport=_StoppedTransport())
 
     def _reconfigure_backend(self) -> None:

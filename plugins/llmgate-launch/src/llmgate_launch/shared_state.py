@@ -74,6 +74,15 @@ class SharedState:
         finally:
             lock.release()
 
+    def set_flag(self, name: str) -> None:
+        (self.folder / name).touch()
+
+    def has_flag(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def clear_flag(self, name: str) -> None:
+        (self.folder / name).unlink(missing_ok=True)
+
     def read(self, identity: str) -> Status:
         try:
             return msgspec.json.decode((self.folder / f"{identity}.status").read_bytes(), type=Status)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from llmgate import Backend, ConfigError, Pool
 from llmgate_launch import environment
@@ -32,12 +33,33 @@ class Spec:
     def identity(self) -> str:
         """The same in every worker, and across a reload that needs no new process."""
         process = self.command, sorted(self.env.items()), self.server.inherit, self.server.cwd
-        return digest(self.name, self.devices, process)
+        return digest(self.name, self.resources, process, self.server.url, self.stop_command)
+
+    @property
+    def stop_command(self) -> list[str]:
+        words = [str(word) for word in self.server.stop_command]
+        return [word.replace("{device}", ",".join(self.devices)) for word in words] if self.devices else words
+
+    @property
+    def fixed_port(self) -> int | None:
+        """The port in its `url`, unless that is chosen at each start."""
+        if "{port}" in self.server.url:
+            return None
+        address = urlsplit(self.server.url)
+        return address.port or (443 if address.scheme == "https" else 80)
+
+    def url(self, port: int) -> str:
+        return self.server.url.replace("{port}", str(port))
 
     @property
     def resources(self) -> list[str]:
         """What its process has to itself. The name is one, so that a changed server waits for the old one's memory."""
-        return [digest("name", self.name), *(digest("device", device) for device in self.devices)]
+        held = [("name", self.name), *(("device", device) for device in self.devices)]
+        held += [("swap group", group) for group in sorted(set(self.server.swap_groups))]
+        if self.fixed_port:
+            host = (urlsplit(self.server.url).hostname or "").replace("localhost", "127.0.0.1")
+            held.append(("address", f"{host}:{self.fixed_port}"))
+        return [digest(*resource) for resource in held]
 
     def likely_kind(self, pool: Pool) -> str | None:
         """A server that is not running cannot say what it is, and its kind decides which routes may start it."""
@@ -46,7 +68,8 @@ class Spec:
 
     @property
     def secrets(self) -> list[str]:
-        return environment.secrets(self.command, self._environment(0), self.backend_options.get("api_key"))
+        words = [*self.command, *self.stop_command]
+        return environment.secrets(words, self._environment(0), self.backend_options.get("api_key"))
 
     @property
     def needs_key(self) -> bool:
@@ -64,12 +87,17 @@ class Spec:
         return Backend(url, name=self.name, models=self.server.models, **self.backend_options, **options)
 
     def invocation(self, directory: Path, port: int) -> dict[str, Any]:
-        """The keywords for `Popen`. Raises `ConfigError` if the program or its folder is not there."""
+        """The keywords for `Popen`, and `stop_args`. Raises `ConfigError` if a program or its folder is not there."""
         cwd, env = directory / (self.server.cwd or ""), self._environment(port)
         if not cwd.is_dir():
             raise ConfigError(f"server {self.name!r}: its cwd, {cwd}, is not a folder.")
-        program, *arguments = (word.replace("{port}", str(port)) for word in self.command)
-        return {"args": [self._find(program, cwd, env.get("PATH")), *arguments], "env": env, "cwd": str(cwd)}
+
+        def resolved(command: list[str]) -> list[str]:
+            program, *arguments = (word.replace("{port}", str(port)) for word in command)
+            return [self._find(program, cwd, env.get("PATH")), *arguments]
+
+        stop_args = resolved(self.stop_command) if self.stop_command else []
+        return {"args": resolved(self.command), "stop_args": stop_args, "env": env, "cwd": str(cwd)}
 
     def _environment(self, port: int) -> dict[str, str]:
         own = {name: value.replace("{port}", str(port)) for name, value in self.env.items()}
@@ -143,12 +171,19 @@ def _check(spec: Spec) -> None:
     words = [*spec.command, *spec.env.values()]
     if not spec.server.models:
         raise ConfigError("models is empty. A server that is not running cannot be asked for them.")
+    if len(spec.stop_command) == 1 and re.match(r"[\w-]+\s", spec.stop_command[0]):
+        raise ConfigError('no shell reads stop_command, so give each word by itself: ["docker", "stop", ...].')
     if len(spec.command) == 1 and re.search(r"\s(-|\{port\})", spec.command[0]):
         raise ConfigError('no shell reads the command, so give each word by itself: ["llama-server", "-m", ...].')
-    if not any("{port}" in word for word in words):
+    if not re.match(r"https?://", spec.server.url):
+        raise ConfigError("url must start with http:// or https://.")
+    spec.backend(spec.url(1))
+    if len(spec.server.devices) > 1 and (spec.fixed_port or spec.server.swap_groups):
+        raise ConfigError("its replicas could not run at once with swap_groups, or with a fixed port in url.")
+    if not spec.fixed_port and not any("{port}" in word for word in words):
         raise ConfigError('neither command nor env has "{port}", which tells the server where to listen.')
+    words += spec.stop_command
     if any("{device}" in word for word in words):
         raise ConfigError('"{device}" needs a list of devices, as in devices = [0, 1].')
     if any("\0" in word for word in (*words, *spec.env)) or any(not key or "=" in key for key in spec.env):
         raise ConfigError("command and env can hold no NUL, and a variable needs a name with no '='.")
-    spec.backend("127.0.0.1")

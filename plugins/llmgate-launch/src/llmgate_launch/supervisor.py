@@ -44,6 +44,8 @@ class Supervisor:
         self._status = Status()
         self._restart = False
         """Whether it failed, and so should run though no call waits for it."""
+        self._unloaded = False
+        """Whether an admin stopped it, so that only a call may start it."""
         self._shared.write(replica.identity, self._status)  # Replaces any status that a dead owner left.
 
     async def run(self) -> None:
@@ -79,17 +81,18 @@ class Supervisor:
                 lock.release()
 
         try:
+            self._finish_unload()
             # With no call waiting it does not queue, and so displaces no other server.
             while not (self._starts_without_calls() and take_all(queued_at=math.inf)):
                 if self._wanted():
                     with self._shared.queued(self._replica.identity, self._resources) as queued_at:
                         while self._wanted() and not take_all(queued_at=queued_at):
                             self._publish(phase=Phase.WAITING, given_up=False)
-                            await asyncio.sleep(POLL_SECONDS)
+                            await self._pause(POLL_SECONDS)
                     if locks[0].held:
                         break
                 self._publish(phase=Phase.STOPPED, given_up=False)
-                await asyncio.sleep(POLL_SECONDS)
+                await self._pause(POLL_SECONDS)
             yield [descriptor for lock in locks for descriptor in lock.descriptors]
         finally:
             release_all()
@@ -98,11 +101,11 @@ class Supervisor:
         server = self._replica.spec.server
         at_once = not server.on_demand and not (server.idle_timeout and self._status.starts)
         draining = self._replica.backend.state is State.DRAINING
-        return (self._restart or at_once) and self._gateway.running and not draining
+        return (self._restart or at_once) and self._gateway.running and not (draining or self._unloaded)
 
     async def _run_once(self, process: Process, locks: list[int], key: str | None) -> None:
-        port, began = _free_port(), monotonic()
-        self._restart = False
+        port, began = self._replica.spec.fixed_port or _free_port(), monotonic()
+        self._restart = self._unloaded = False
         self._publish(phase=Phase.STARTING, starts=self._status.starts + 1, key=key)
         logger.info("Starting server %r on port %d.", self._replica.name, port)
         async with process.running(self._gateway.directory, port, locks):
@@ -121,14 +124,14 @@ class Supervisor:
                 self._publish(phase=Phase.STOPPING, port=None)
 
     async def _wait_until_ready(self, process: Process, port: int) -> bool:
-        """Returns False if it should stop first, because another model needs the device."""
+        """Returns False if it should stop first, because another model needs the device or an admin asked."""
         pool, spec = self._gateway.pool, self._replica.spec.with_key(self._status.key)
-        backend, problem = spec.backend(f"127.0.0.1:{port}"), readiness.NO_ANSWER
+        backend, problem = spec.backend(spec.url(port)), readiness.NO_ANSWER
         try:
             async with asyncio.timeout(spec.server.start_timeout):
                 while not process.ended:
                     self._publish(pid=process.pid)
-                    if self._contended() and not self._wanted():
+                    if (self._contended() or self._must_unload()) and not self._wanted():
                         return False
                     if process.pid:
                         problem = await readiness.why_not_ready(pool, backend, spec.server.ready_path)
@@ -165,13 +168,14 @@ class Supervisor:
                 uncontended_at = now
             if busy := self._wanted() or self._shared.is_held(self._replica.in_use):
                 used_at = now
-            must_swap = now - uncontended_at > server.swap_wait
+            unload = self._must_unload()
+            closing = unload or now - uncontended_at > server.swap_wait
             idle = server.idle_timeout is not None and now - used_at > server.idle_timeout
-            if (idle or must_swap or (contended and not busy)) and self._try_begin_stop():
-                why = "another needs its device" if contended else "it is idle"
+            if (idle or closing or (contended and not busy)) and self._try_begin_stop():
+                why = "an admin asked" if unload else "another needs its device" if contended else "it is idle"
                 logger.info("Stopping server %r: %s.", self._replica.name, why)
                 return self._publish(failures=0)
-            self._publish(phase=Phase.CLOSING if must_swap else Phase.RUNNING)
+            self._publish(phase=Phase.CLOSING if closing else Phase.RUNNING)
 
     def _try_begin_stop(self) -> bool:
         """Fails if any worker has a call on it. Workers read the status after taking this lock, so none slips in."""
@@ -211,12 +215,27 @@ class Supervisor:
             error=problem,
             output=tuple(process.output),
         )
-        await asyncio.sleep(pause)
+        await self._pause(pause)
+
+    async def _pause(self, seconds: float) -> None:
+        """Waits while no process runs, so that an unload has nothing to wait for."""
+        end = monotonic() + seconds
+        while (left := end - monotonic()) > 0:
+            await asyncio.sleep(min(left, POLL_SECONDS))
+            self._finish_unload()
+
+    def _finish_unload(self) -> None:
+        if self._must_unload():
+            self._unloaded = True
+            self._shared.clear_flag(self._replica.unload)
 
     # Shared state.
 
     def _wanted(self) -> bool:
         return self._shared.is_held(self._replica.wanted)
+
+    def _must_unload(self) -> bool:
+        return self._shared.has_flag(self._replica.unload)
 
     def _contended(self) -> bool:
         return bool(self._shared.queued_times(self._resources))

@@ -1,7 +1,8 @@
 """A small process between a worker and one server. When the worker ends, however it does, so does the server.
 
 It is run as a script. It reads one line of JSON that says what to run; a second line asks for a stop, and the end of
-its input means that the worker has died. It writes lines of `pid N`, `said TEXT` and `ended HOW`.
+its input means that the worker has died. It writes lines of `pid N`, `said TEXT` and `ended HOW`, and
+`stop HOW` if the stop command fails.
 """
 
 import contextlib
@@ -33,6 +34,7 @@ def main() -> None:
         return
     request = json.loads(line)
     stop_timeout: float = request.pop("stop_timeout")
+    stop_args: list[str] = request.pop("stop_args")
     orphan_timeout = min(stop_timeout, ORPHAN_SECONDS)
     stops: queue.SimpleQueue[float] = queue.SimpleQueue()
     signal.signal(signal.SIGTERM, lambda number, frame: stops.put(stop_timeout))
@@ -48,6 +50,8 @@ def main() -> None:
     while stops.empty() and server.poll() is None and os.getppid() == worker:
         _reap_orphans(server)
         time.sleep(0.05)
+    if stop_args:
+        _run_stop_command(stop_args, request, server, stop_timeout)
     _stop_descendants(server, orphan_timeout if stops.empty() else stops.get(), worker)
     forwarder.join(1)
     _report("ended", _describe(server.poll()).encode())
@@ -60,6 +64,26 @@ def _start(request: dict[str, Any]) -> subprocess.Popen[bytes]:
         prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Orphans become our children, and so can be found.
         options["preexec_fn"] = lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)  # In case we are killed.
     return subprocess.Popen(**request, **options)
+
+
+def _run_stop_command(
+    words: list[str], request: dict[str, Any], server: subprocess.Popen[bytes], timeout: float
+) -> None:
+    """Run even if the server has exited, since what it started, such as a container, may not have."""
+    if server.poll() is not None and any("{pid}" in word for word in words):
+        return  # Another process may have that id by now.
+    deadline = time.monotonic() + timeout
+    try:
+        command = _start(request | {"args": [word.replace("{pid}", str(server.pid)) for word in words]})
+        threading.Thread(target=_forward_output, args=(command.stdout,), daemon=True).start()
+        if status := command.wait(timeout):
+            return _report("stop", _describe(status).encode())
+    except OSError as error:
+        return _report("stop", f"could not be run: {error.strerror}".encode())
+    except subprocess.TimeoutExpired:
+        return _report("stop", f"did not end within {timeout:g} s (stop_timeout)".encode())
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(max(0, deadline - time.monotonic()))
 
 
 def _stop_descendants(server: subprocess.Popen[bytes], stop_timeout: float, worker: int) -> None:
