@@ -1,0 +1,1 @@
+"""Turns a LiteLLM or llama-swap file into llmgate.toml."""
