@@ -168,3 +168,18 @@ def test_text_stays_text(imported):
     name = 'a"\n[é${X}'
     assert result.filled["plugins"][0]["models"] == {name: {"defaults": {"stop": ["${HOME}", "$${", "\x7f\\"]}}}
     assert "open" not in result.config and len(result.lost) == 1
+
+
+async def test_a_later_order_is_used_only_when_the_first_fails(imported):
+    first = SimulatedServer(kind="openai", answer=lambda request: Refusal(500) if "fail" in str(request) else "first")
+    async with serve(first, lifespan="off") as a, serve(SimulatedServer(answer="second"), lifespan="off") as b:
+        result = imported(f"""
+            model_list:
+              - {{model_name: sim, litellm_params: {{model: hosted_vllm/sim, api_base: "{b.url}/v1", order: 2}}}}
+              - {{model_name: sim, litellm_params: {{model: hosted_vllm/sim, api_base: "{a.url}/v1", order: 1}}}}
+        """)
+        async with serve(Gateway.from_toml(result.file)) as front, loopback_client(front.url) as client:
+            for text, answer in (("one", "first"), ("two", "first"), ("fail", "second")):
+                body = chat_body() | {"messages": [{"role": "user", "content": text}]}
+                reply = await client.post("/v1/chat/completions", json=body)
+                assert reply.json()["choices"][0]["message"]["content"] == answer
