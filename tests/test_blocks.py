@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from base64 import urlsafe_b64decode
 from contextlib import asynccontextmanager
 
 import pytest
@@ -10,7 +11,7 @@ from llmgate import Message, hookimpl
 from llmgate.testing import Answer, SimulatedServer, rig
 from tests.dialects import ERRORS, PATHS, ask, request, with_tool_turn
 from tests.faults.mocks import DONE, Mock, chunk, mocked, stream
-from tests.support import chunks_of, text_of
+from tests.support import chunks_of, read_until, text_of
 from tests.test_docs import recipes
 
 every_dialect = pytest.mark.parametrize("dialect", PATHS)
@@ -158,3 +159,70 @@ async def test_completions_are_edited_too(path):
         for streamed in (False, True):
             reply = await test.client.post(path, json={"model": "sim", "prompt": "Hi", "stream": streamed})
             assert ("A cat ran" in reply.text, "fox" in reply.text) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"input": [{"type": "shell_call", "action": {"commands": ["mail MAIL"]}}]},
+        {"input": [{"type": "shell_call_output", "output": [{"stdout": "MAIL", "stderr": "MAIL"}]}]},
+        {"input": [{"type": "apply_patch_call", "operation": {"diff": "\u0000MAIL\nMAIL"}}]},
+        {"prompt": {"id": "p", "variables": {"to": "MAIL"}}},
+        {"input": [{"type": "compaction", "encrypted_content": "llmgate.1.summary:MAIL"}]},
+    ],
+)
+async def test_the_redaction_recipe_covers_the_rarer_items(fields):
+    async with rig(SimulatedServer(kind="openai"), plugins=[recipes().Redact()]) as test:
+        await test.client.post(
+            "/v1/responses", content=json.dumps({"model": "sim", **fields}).replace("MAIL", "ada@example.com")
+        )
+    sent = test.servers[0].requests[0].body
+    assert (sent.count(b"[email]"), b"example" in sent) == (str(fields).count("MAIL"), False)
+
+
+@pytest.mark.parametrize(
+    "deltas",
+    [
+        [{"function_call": {"name": "drop_table", "arguments": ""}}, {"function_call": {"arguments": "{}"}}],
+        [{"content": [{"type": "text", "text": text}]} for text in ("TOP", " SECRET")],
+    ],
+)
+async def test_the_guard_recipe_covers_the_rarer_deltas(deltas):
+    chunks = [{"choices": [{"index": 0, "delta": delta}]} for delta in deltas]
+    async with mocked(Mock(stream(*chunks, chunk("", "stop"), DONE)), plugins=[recipes().Guard()]) as test:
+        said = (await test.chat(stream=True)).text
+    assert ("withheld" in said, "TOP" in said, "drop_table" in said) == (True, False, False)
+
+
+@pytest.mark.parametrize("path", ["/v1/request", "/v1/responses/compact"])
+async def test_no_route_gets_round_the_guard_recipe(path):
+    async with rig(SimulatedServer(answer="TOP SECRET"), plugins=["vote", recipes().Guard()]) as test:
+        reply = await test.client.post(path, json=request("chat" if path == "/v1/request" else "responses"))
+    assert reply.status_code == 403
+
+
+async def test_an_edit_of_signed_thinking_leaves_no_copy_of_it():
+    def edit(block):
+        block.text = block.text.replace("secret", "x")
+
+    backend = SimulatedServer(kind="anthropic", answer=Answer(reasoning="A secret.")), {"kind": "anthropic"}
+    async with rig(backend, plugins=[Editing(edit)]) as test:
+        reply = await test.client.post("/v1/responses", json=request("responses", reasoning={"effort": "low"}))
+    thought = reply.json()["output"][0]
+    assert thought["summary"][0]["text"] == "A x."
+    assert json.loads(urlsafe_b64decode(thought["encrypted_content"].rpartition(".")[2])).keys() == {
+        "type",
+        "signature",
+    }
+
+
+async def test_events_stay_numbered_when_beats_come_between_those_that_an_edit_holds():
+    server = SimulatedServer(answer=Answer("One two\nthree four", after=3, hold=(hold := asyncio.Event())))
+    async with rig(server, plugins=[recipes().Guard(), {"use": "heartbeat", "interval": 0.01}]) as test:
+        async with test.client.stream("POST", "/v1/responses", json=request("responses", stream=True)) as reply:
+            lines = await read_until(rest := reply.aiter_lines(), "One two")
+            lines += await read_until(rest, "response.in_progress")
+            hold.set()
+            lines += [line async for line in rest]
+    numbers = [event["sequence_number"] for event in chunks_of("\n".join([*lines, ""]).encode())]
+    assert numbers == list(range(len(numbers)))

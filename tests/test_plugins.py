@@ -104,7 +104,6 @@ def test_stages_outrank_the_list_and_default_routers_run_first():
         "failover",
     ]
     assert gateway.providers("route") == [
-        "responses",
         "balance",
         "affinity",
         "slots",

@@ -17,6 +17,7 @@ from llmgate.config.settings import Team
 from llmgate.headers import NO_HEADERS, Headers
 from llmgate.protocol import jsontext
 from llmgate.protocol.body import Body, JsonBody
+from llmgate.protocol.events import Event
 from llmgate.protocol.messages import Message, read_messages, write_messages
 from llmgate.record import Record, Usage
 from llmgate.reply import Reply
@@ -94,8 +95,15 @@ class Client:
         """Whether a status has gone out, so that headers can no longer be set."""
         return False
 
-    def keep_alive(self, interval: float, beat: Callable[[], bytes], *, immediate: bool = False) -> None:
-        """Sends the status and `beat()` after each `interval` seconds of silence."""
+    def keep_alive(
+        self,
+        interval: float,
+        beat: Callable[[], bytes],
+        *,
+        immediate: bool = False,
+        number: Callable[[Event], Event] | None = None,
+    ) -> None:
+        """Sends the status and `beat()` after each `interval` seconds of silence. `number` edits each event."""
 
     def queued(self) -> None:
         """Says that the call is about to wait, so a hang-up should be noticed from now on."""

@@ -165,12 +165,14 @@ class Gateway:
         caller: Caller = ANONYMOUS,
         headers: Mapping[str, str] | None = None,
         claim: Claim | None = None,
+        accepted: Callable[[], object] | None = None,
     ) -> AsyncIterator[Reply]:
         """Makes a call from this process, through the whole chain but `authenticate`. Raises `GatewayError`."""
         await self.start()
         if self._runner.drains and claim is not None and claim.background:
             raise shutting_down()
         snapshot, (call, client) = self._runner.snapshot, self._local_call(path, body, caller, headers, claim)
+        client.on_accepted = accepted
         with snapshot.calls:
             async with pipeline.run(snapshot.chain, call, client, self._runner.background) as reply:
                 try:

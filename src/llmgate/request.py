@@ -6,7 +6,7 @@ import asyncio
 import os
 import random
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 from urllib.parse import parse_qsl
@@ -38,10 +38,19 @@ _PARSE_IN_THREAD_ABOVE = 2 * MIB
 class Requester(Client):
     """What the pipeline needs of a client. This base is code in the same process; `HttpRequester` is the other kind."""
 
+    on_accepted: Callable[[], object] | None = None
+
     def __init__(self, body: bytes) -> None:
         self._body = body
         self.raised: Exception | None = None
         """What its own code raised while it held the reply."""
+
+    def queued(self) -> None:
+        self.accepted()
+
+    def accepted(self) -> None:
+        if self.on_accepted is not None:
+            self.on_accepted()
 
     async def read_body(self, caller: str, limit: int) -> bytes:
         if len(self._body) > limit:

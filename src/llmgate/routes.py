@@ -90,5 +90,6 @@ MODEL_ROUTES = (
 
 
 def passthrough_route(path: str) -> ModelRoute:
-    dialect = ANTHROPIC if path.startswith("/v1/messages/") else OLLAMA if path.startswith("/api/") else GENERIC
+    below = {"/v1/messages/": ANTHROPIC, "/v1/responses/": RESPONSES, "/api/": OLLAMA}
+    dialect = next((dialect for start, dialect in below.items() if path.startswith(start)), GENERIC)
     return ModelRoute(path, "passthrough", dialect, body="any", needs_model=False, gated=False)

@@ -45,7 +45,7 @@ async def test_other_backends_take_what_the_rate_leaves_and_callers_share_it():
         assert sorted(call.on for call in await test.flood(8, tokens=5)) == [*"aaa", *"bbbbb"]
     async with pool(hosted(calls_per_minute=3)) as test:
         flood = test.flood(12, tokens=5)
-        await asyncio.sleep(1)
+        await asyncio.sleep(0.5)
         assert (await test.ask("Hello", caller="bob")).first < 62
         await flood
 
@@ -56,3 +56,15 @@ async def test_the_wait_for_a_rate_has_the_queues_limit():
         await test.ask("One")
         with pytest.raises(GatewayError, match="wait_seconds"):
             await test.ask("Two")
+
+
+@virtual
+async def test_a_large_call_is_not_starved_by_small_ones():
+    async with pool(hosted(tokens_per_minute=3000)) as test:
+        await test.ask("Hello")
+        large, small = asyncio.ensure_future(test.ask(text("large", 5000))), []
+        for _ in range(30):
+            await asyncio.sleep(10)
+            small.append(asyncio.ensure_future(test.ask("Hello", max_tokens=5)))
+        assert (await large).attempt.waited < 62
+        await asyncio.gather(*small)

@@ -140,3 +140,47 @@ def test_a_mistake_is_named(rule, cause):
 
 async def test_it_keeps_the_contract():
     await check_plugin(Params(models={"*": {"defaults": {"temperature": 0}}}))
+
+
+SCHEMA = {"type": "object"}
+TOOL = {"name": "f", "input_schema": SCHEMA}
+OWN = {
+    "messages": {
+        "tools": [TOOL],
+        "tool_choice": {"type": "tool", "name": "f", "disable_parallel_tool_use": True},
+        "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+        "thinking": {"type": "enabled", "budget_tokens": 1024},
+    },
+    "responses": {
+        "tools": [{"type": "function", "name": "f"}],
+        "tool_choice": {"type": "function", "name": "f"},
+        "parallel_tool_calls": False,
+        "text": {"format": {"type": "json_schema", "name": "answer", "schema": SCHEMA}},
+        "reasoning": {"effort": "low"},
+    },
+}
+OURS = {
+    "tool_choice": "required",
+    "parallel_tool_calls": True,
+    "response_format": {"type": "json_object"},
+    "reasoning_effort": "none",
+}
+THEIRS = {
+    "tool_choice": {"type": "function", "function": {"name": "f"}},
+    "parallel_tool_calls": False,
+    "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}},
+    "reasoning_effort": "low",
+}
+
+
+@pytest.mark.parametrize("dialect", OWN)
+@pytest.mark.parametrize(
+    ("rule", "expected"), [({"defaults": OURS}, THEIRS), ({"overrides": OURS}, OURS), ({"drop": [*OURS]}, {})]
+)
+async def test_settings_that_each_dialect_shapes_in_its_own_way(dialect, rule, expected):
+    async with rig(
+        SimulatedServer(kind="openai", routes=["chat"]), plugins=[{"use": "params", "models": {"sim": rule}}]
+    ) as test:
+        reply = await test.client.post(PATHS[dialect], json=request(dialect) | OWN[dialect])
+    assert reply.status_code == 200, reply.text
+    assert {name: value for name, value in settings(test.servers[0]).items() if name in OURS} == expected

@@ -104,6 +104,7 @@ async def test_ollamas_short_ids_do_not_mix_conversations_up(stream):
 async def test_no_other_path_below_responses_reaches_a_backend():
     async with rig() as test:
         assert (await test.client.post("/v1/responses/x/y", json={"model": "sim"})).status_code == 404
+        assert (await test.client.delete("/v1/responses/made-elsewhere")).status_code == 404
         assert not test.servers[0].requests
 
 
@@ -127,6 +128,21 @@ async def test_input_items_come_in_pages():
         assert [item async for item in ann.input_items.list(made.id, limit=1, order="asc")] == items[::-1]
         with pytest.raises(openai.BadRequestError, match="limit"):
             await ann.input_items.list(made.id, limit=0)
+
+
+async def test_an_item_that_is_named_many_times_neither_fills_memory_nor_loops_the_pages():
+    async with (
+        rig(chat_only(answer="word " * 500), limits={"body_bytes": 50_000}) as test,
+        openai_client(test.url) as sdk,
+    ):
+        first = await respond(sdk.responses)
+        named = {"type": "item_reference", "id": first.output[0].id}
+        second = await respond(
+            sdk.responses, [named, {"role": "user", "content": "So?"}], previous_response_id=first.id
+        )
+        assert len([item async for item in sdk.responses.input_items.list(second.id, limit=1)]) == 4
+        with pytest.raises(openai.APIStatusError, match="body_bytes"):
+            await respond(sdk.responses, [named] * 100)
 
 
 async def test_a_caller_that_fills_the_memory_loses_only_its_own_oldest():
@@ -221,6 +237,8 @@ async def test_a_background_call_is_refused_at_once_if_it_can_be_and_otherwise_f
     async with callers(server, plugins=[{"use": "limits", "calls_at_once": 1}]) as (_, ann, _):
         with pytest.raises(openai.NotFoundError, match="does not exist"):
             await ann.create(model="unknown", input="Hello", background=True)
+        with pytest.raises(openai.BadRequestError, match="code_interpreter"):
+            await respond(ann, background=True, tools=[{"type": "code_interpreter"}])
         with pytest.raises(openai.BadRequestError, match="has to be stored"):
             await respond(ann, background=True, store=False)
         made = await respond(ann, background=True)

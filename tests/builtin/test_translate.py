@@ -88,6 +88,24 @@ async def test_a_missing_route_is_forgotten_when_the_server_changes():
         assert way(await test.client.post(MESSAGES, json=request("messages"))) == "native"
 
 
+@pytest.mark.parametrize(
+    ("fields", "refusal"),
+    [
+        ({"max_tokens": 32000}, "max_tokens=32000 cannot be greater than max_model_len=4096."),
+        (
+            {"thinking": {"type": "enabled", "budget_tokens": 1024}},
+            "thinking_token_budget is set but reasoning_config is not",
+        ),
+    ],
+)
+async def test_what_vllms_own_route_refuses_is_tried_in_chat(fields, refusal):
+    server = SimulatedServer(kind="vllm", context=4096)
+    server.script(Refusal(400, refusal))
+    async with rig(server) as test:
+        assert way(await test.client.post(MESSAGES, json=request("messages", **fields))) == "messages-to-chat"
+        assert way(await test.client.post(MESSAGES, json=request("messages"))) == "native"
+
+
 async def test_an_operator_can_force_either_way():
     plugins = [{"use": "translate", "mode": "always", "backends": {"b*": "never"}}]
     async with rig(SimulatedServer(), SimulatedServer(["other"]), plugins=plugins) as test:

@@ -54,7 +54,8 @@ class Heartbeat:
         if (call.stream or settings.pad_json) and route.gated and route.operation.beats:
             model = call.requested_model
             beats = route.dialect.beats(route.operation, model, settings.comment) if call.stream else _PAD
-            call.client.keep_alive(settings.interval, beats.beat, immediate=settings.immediate)
+            number = beats.number if beats.edits_events else None
+            call.client.keep_alive(settings.interval, beats.beat, immediate=settings.immediate, number=number)
         if route.dialect.previous_id_field or (beats and beats.edits_events):
             return _with_aliases(call, call_next, beats)
         return call_next(call)

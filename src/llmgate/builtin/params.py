@@ -16,6 +16,7 @@ _FIXED = frozenset(
     {"model", "stream", "stream_options", "n", "n_cmpl", "best_of", "messages", "input", "prompt", "options"}
     | {"sampling_params", "previous_response_id", "conversation", "background", "redundancy"}
 )
+_MERGED = ("chat_template_kwargs", "metadata", "logit_bias", "reasoning", "text", "output_config", "provider")
 _ONLY_TO_GENERATE = frozenset(
     {_CAP, "temperature", "top_p", "top_k", "min_p", "seed", "stop", "presence_penalty", "frequency_penalty"}
     | {"repetition_penalty", "repeat_penalty", "reasoning_effort", "verbosity", "chat_template_kwargs", "logit_bias"}
@@ -95,9 +96,10 @@ def _applied(call: Call, rules: list[Rule]) -> Call:
     for name in (name for rule in rules for name in rule.drop):
         request.drop(_usual_name(name))
     for name, value in _settings(call, (rule.defaults for rule in rules)):
-        request.set(name, _merged(value, request.get(name)))
+        if (own := request.get(name)) is None or (name in _MERGED and isinstance(own, dict)):
+            request.set(name, value if own is None else _merged(value, own))
     for name, value in _settings(call, (rule.overrides for rule in reversed(rules))):
-        request.set(name, _merged(request.get(name), value))
+        request.set(name, _merged(request.get(name), value) if name in _MERGED else value)
     return request.call
 
 
@@ -113,7 +115,7 @@ def _usual_name(name: str) -> str:
 def _merged(weaker: Any, stronger: Any) -> Any:
     if isinstance(weaker, dict) and isinstance(stronger, dict):
         return weaker | {name: _merged(weaker.get(name), value) for name, value in stronger.items()}
-    return weaker if stronger is None else stronger
+    return stronger
 
 
 class _Request:
@@ -125,17 +127,16 @@ class _Request:
     def get(self, name: str) -> Any:
         if name == _CAP:
             return self.call.max_tokens
-        outer, inner = self.call.route.dialect.place_of(name) or (name, None)
-        value = self.call.get(outer, self.call.notes.get("chat_fields", {}).get(name))
-        return value if inner is None else value.get(inner) if isinstance(value, dict) else None
+        waiting = self.call.notes.get("chat_fields", {})
+        return waiting[name] if name in waiting else self.call.route.dialect.setting(self.call.body, name)
 
     def set(self, name: str, value: Any) -> None:
         if name == _CAP:
             if value != self.call.max_tokens:
                 self.call = self.call.without_max_tokens().with_max_tokens(value)
-        elif self.call.route.dialect.place_of(name) is None:
+        elif not self.call.route.dialect.takes_setting(name):
             self.call = self.call.with_notes(chat_fields={**self.call.notes.get("chat_fields", {}), name: value})
-        elif value != self.get(name) or len(self.call.body.spellings([name])) > 1:
+        else:
             self.call = self.call.with_setting(name, value)
 
     def drop(self, name: str) -> None:

@@ -1,5 +1,6 @@
 """Bytes in, bytes out, no I/O. The names here are public, for plugins that read or make answers."""
 
+from llmgate.protocol.blocks import SUMMARY_PREFIX
 from llmgate.protocol.body import Body
 from llmgate.protocol.dialects import ANTHROPIC, GENERIC, LLAMA, OLLAMA, OPENAI, RESPONSES
 from llmgate.protocol.dialects.anthropic import BILLING_BLOCK, MESSAGE
@@ -18,7 +19,7 @@ from llmgate.protocol.overflow import Overflow
 __all__ = [
     "ANTHROPIC", "BILLING_BLOCK", "BYTES_PER_TOKEN", "CHAT", "COMPACTION", "COMPLETION", "DONE", "GENERIC", "LLAMA",
     "MESSAGE", "NDJSON", "OLLAMA", "OLLAMA_CHAT", "OLLAMA_EMBED", "OLLAMA_EMBEDDING", "OLLAMA_GENERATE", "OPENAI",
-    "RESPONSE", "RESPONSES", "SSE", "Beats", "Body", "Dialect", "Event", "Json", "Operation", "Overflow",
-    "assemble_completion", "choices_of", "completion_events", "encode", "loads", "response_error", "response_object",
-    "usage_object",
+    "RESPONSE", "RESPONSES", "SSE", "SUMMARY_PREFIX", "Beats", "Body", "Dialect", "Event", "Json", "Operation",
+    "Overflow", "assemble_completion", "choices_of", "completion_events", "encode", "loads", "response_error",
+    "response_object", "usage_object",
 ]  # fmt: skip

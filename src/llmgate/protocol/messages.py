@@ -10,7 +10,7 @@ from llmgate.protocol.body import Body
 from llmgate.protocol.dialects.operation import ANY_PROMPT, Operation
 from llmgate.protocol.jsontext import Json
 
-_OTHER_TEXT = ("input", "prompt", "suffix", "input_suffix", "query", "documents", "content")
+_OTHER_TEXT = ("input", "prompt", "suffix", "input_suffix", "query", "documents", "content", "prediction")
 _ROLES = {"reasoning": "assistant", "tool_call": "assistant", "tool_result": "tool", "text": "user"}
 
 

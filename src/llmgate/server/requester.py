@@ -14,6 +14,7 @@ from starlette.types import Message, Receive, Send
 from llmgate.config.settings import Settings
 from llmgate.errors import GatewayError
 from llmgate.headers import Headers
+from llmgate.protocol.events import Event
 from llmgate.reply import Reply
 from llmgate.request import Requester
 from llmgate.routes import ModelRoute
@@ -43,6 +44,7 @@ class HttpRequester(DisconnectWatch, Requester):
     _outbox: Outbox | None = None
     _timer: asyncio.TimerHandle | None = None
     _beat: Callable[[], bytes] | None = None
+    _number: Callable[[Event], Event] | None = None
     _interval = math.inf
     _immediate = False
     _opening = b""
@@ -72,8 +74,15 @@ class HttpRequester(DisconnectWatch, Requester):
     def started(self) -> bool:
         return bool(self._media)
 
-    def keep_alive(self, interval: float, beat: Callable[[], bytes], *, immediate: bool = False) -> None:
-        self._interval, self._beat, self._immediate = interval, beat, immediate
+    def keep_alive(
+        self,
+        interval: float,
+        beat: Callable[[], bytes],
+        *,
+        immediate: bool = False,
+        number: Callable[[Event], Event] | None = None,
+    ) -> None:
+        self._interval, self._beat, self._immediate, self._number = interval, beat, immediate, number
         if self._listener is not None:
             self._set_timer()
 
@@ -180,8 +189,10 @@ class HttpRequester(DisconnectWatch, Requester):
                 self._queue(b"", head)
             else:
                 await self._send(head)
-        flow = self._flow
+        flow, number = self._flow, self._number
         async for events in reply.stream:
+            if number is not None:
+                events = list(map(number, events))
             self._last = body = events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
             self._wrote_at, self._opening = monotonic(), self._opening or body
             if not (flow.write_paused or (self._outbox is not None and self._outbox.busy) or len(body) > PIECE):

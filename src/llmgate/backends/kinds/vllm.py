@@ -24,7 +24,7 @@ class Vllm(ServerKind):
         *("/v1/audio/speech", "/v1/rerank", "/v2/rerank", "/v1/score", "/invocations"),
     )
     # It may move a late system message to the top, which spoils its cache.
-    loses = {"/v1/messages": LOST_IN_MESSAGES | {"late_system"}, "/v1/responses": LOST_IN_RESPONSES}
+    loses = {"/v1/messages": LOST_IN_MESSAGES | {"late_system", "prefill"}, "/v1/responses": LOST_IN_RESPONSES}
     renamed_fields = {"repeat_penalty": "repetition_penalty"}
     reasoning_field = "reasoning"
     refuses_unused_stream_options = True

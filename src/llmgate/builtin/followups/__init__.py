@@ -111,7 +111,7 @@ class Followups:
             raise GatewayError(
                 503, f"The store that knows where {name!r} is cannot be reached.", code="store_unavailable"
             )
-        if not holder and not call.gateway.providers("authenticate"):
+        if not (holder or call.gateway.providers("authenticate") or "known_objects_only" in call.notes):
             return None  # The backend may be asked.
         if (field != _URL or call.method == "GET" or call.caller.admin) and (sharer := self._sharer(call, name)):
             return sharer.key

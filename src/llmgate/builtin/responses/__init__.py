@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from llmgate import (
-    Backend,
     BackendError,
     Call,
     CallNext,
@@ -24,12 +23,12 @@ from llmgate import (
     invalid,
 )
 from llmgate.builtin.responses import operations
-from llmgate.builtin.responses.background import ROUTED, Job
+from llmgate.builtin.responses.background import Job
 from llmgate.builtin.responses.history import PREVIOUS, Turn, with_history
 from llmgate.builtin.responses.store import Store
 from llmgate.protocol import RESPONSE, RESPONSES, Event, Json
 
-_STORED_AT = ModelRoute("/v1/responses/*", "stored", body="any", needs_model=False, gated=False)
+_STORED_AT = ModelRoute("/v1/responses/*", "stored", RESPONSES, body="any", needs_model=False, gated=False)
 _ENDS = ("response.completed", "response.incomplete")
 _MIB = 1024 * 1024
 _BEAT_SECONDS = 10
@@ -69,7 +68,7 @@ class Responses:
 
     @hookimpl
     def rewrite(self, call: Call) -> Call | Awaitable[Call]:
-        return self._with_history(call) if call.route.dialect is RESPONSES else call
+        return self._with_history(call) if call.route.dialect is RESPONSES and call.route.needs_model else call
 
     @hookimpl
     def handle(self, call: Call, call_next: CallNext) -> Replying:
@@ -82,12 +81,6 @@ class Responses:
             if turn.sent.get("background") is True
             else self._held(call, call_next, turn)
         )
-
-    @hookimpl
-    def route(self, backends: list[Backend]) -> list[Backend]:
-        if routed := ROUTED.get():
-            routed.set()
-        return backends
 
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
@@ -173,8 +166,12 @@ class Responses:
                 call, path["action"] or "", path["id"], stored, store, self._jobs.get(path["id"])
             )
             return
-        if path is None and call.route.name == _STORED_AT.name:  # Only the operator's `passthrough` opens others.
-            raise GatewayError(404, f"There is no route {call.path[:200]!r}.", code="route_not_found")
+        if call.route.name == _STORED_AT.name:  # Only the operator's `passthrough` opens a backend to any id or path.
+            if path is None:
+                raise GatewayError(404, f"There is no route {call.path[:200]!r}.", code="route_not_found")
+            if "followups" not in call.gateway.providers("handle"):
+                raise operations.not_found(path["id"])
+            call = call.with_notes(known_objects_only=True)
         try:
             async with call_next(call) as reply:  # A backend may have stored it. `followups` knows which, and for whom.
                 yield reply

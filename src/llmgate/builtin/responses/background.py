@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from contextvars import ContextVar
+from functools import partial
 
 from llmgate import Call, GatewayError, fan_out
 from llmgate.builtin.responses.history import UNFINISHED, Turn
@@ -13,8 +13,6 @@ from llmgate.protocol import Event, Json, loads, response_error, response_object
 
 logger = logging.getLogger("llmgate")
 
-ROUTED: ContextVar[asyncio.Event | None] = ContextVar("llmgate.responses.routed", default=None)
-"""In a job's task, the event to set once its call has passed the guards and has a backend to wait for."""
 STOPPED = GatewayError(503, "The gateway stopped before the response was finished.", code="shutting_down")
 _CHECK_SECONDS = 1
 
@@ -27,7 +25,7 @@ class Job:
         self.error: GatewayError | None = None
         self._call, self._turn, self._store = call, turn, store
         self._events: list[Event] = []
-        self._changed, self._routed = asyncio.Event(), asyncio.Event()
+        self._changed, self._accepted = asyncio.Event(), asyncio.Event()
         self._cancelled = False
         self._add({"type": "response.created", "response": self.response})
         self.task = asyncio.create_task(self._run())
@@ -35,7 +33,7 @@ class Job:
 
     async def accepted(self) -> None:
         """Raises what would have refused the call at once."""
-        await self._routed.wait()
+        await self._accepted.wait()
         if self.error is not None:
             await self._store.delete(self.id)
             raise self.error
@@ -55,7 +53,6 @@ class Job:
             raise self.error or GatewayError(409, "The response was cancelled.", code="response_cancelled")
 
     async def _run(self) -> None:
-        ROUTED.set(self._routed)
         try:
             await self._store.mark("running", self.id)
             await self._store.put(self.response | {"status": "in_progress"}, self._turn.items())
@@ -74,7 +71,8 @@ class Job:
     async def _answer(self) -> None:
         call, body = self._call, loads(self._turn.sent.raw) | {"store": False}
         del body["background"]
-        async with call.gateway.submit(call.path, body, caller=call.caller, headers=call.headers) as reply:
+        submit = partial(call.gateway.submit, caller=call.caller, headers=call.headers, accepted=self._accepted.set)
+        async with submit(call.path, body) as reply:
             if reply.stream is None:
                 await self._finish(reply.json())
             async for event in reply.events():
@@ -102,7 +100,7 @@ class Job:
         self.cancel()
 
     def _wake(self, task: object) -> None:
-        self._routed.set()
+        self._accepted.set()
         self._changed.set()
 
     def _add(self, data: Json) -> None:

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from llmgate import Call, GatewayError, invalid
 from llmgate.builtin.responses.store import Store
-from llmgate.protocol import Body, Json
+from llmgate.protocol import Body, Json, encode
 
 PREVIOUS = "previous_response_id"
 UNFINISHED = ("queued", "in_progress")
@@ -30,18 +30,20 @@ async def with_history(call: Call, store: Store) -> tuple[Call, Turn]:
     sent, previous, items = call.body, call.get(PREVIOUS), _listed(call.get("input"))
     if items is None:  # Whoever reads it next can say what is malformed.
         return call, Turn(sent, None)
-    references = [number for number, item in enumerate(items) if _is_reference(item)]
-    found = {n: item for n in references[:_MOST_REFERENCES] if (item := await store.item(str(items[n].get("id"))))}
-    items = [found.get(number, item) for number, item in enumerate(items)]
+    references = [str(item.get("id")) for item in items if _is_reference(item)]
+    found = await store.items(references[:_MOST_REFERENCES]) if references else {}
+    sizes, limit = {name: len(encode(item)) for name, item in found.items()}, call.gateway.limits.body_bytes
+    if sum(sizes.get(name, 0) for name in references) > limit:
+        raise _too_large(limit)
+    items = [found.get(str(item.get("id")), item) if _is_reference(item) else item for item in items]
     if earlier := isinstance(previous, str) and await _earlier_turns(previous, store):
         call, items = call.without(PREVIOUS), earlier + items
     if earlier or found:
         call = call.with_fields(input=items)
-        if len(call.body.raw) > (limit := call.gateway.limits.body_bytes):
-            message = f"With its earlier turns, the body is larger than {limit} bytes (limits.body_bytes)."
-            raise GatewayError(413, message, code="limit_exceeded")
+        if len(call.body.raw) > limit:
+            raise _too_large(limit)
         call.client.hold(len(call.body.raw))
-    known = len(found) == len(references) and not (call.get(PREVIOUS) or call.get("conversation"))
+    known = found.keys() >= set(references) and not (call.get(PREVIOUS) or call.get("conversation"))
     return call, Turn(sent, call.body if known else None)
 
 
@@ -53,7 +55,12 @@ def input_page(response_id: str, items: list[Json], query: bytes) -> Json:
     if order not in ("asc", "desc"):
         raise invalid("`order` must be `asc` or `desc`.", "order")
     seed = hashlib.sha256(response_id.encode()).hexdigest()[:24]
-    listed = [_shown(item, f"{seed}{number:x}") for number, item in enumerate(items)][:: 1 if order == "asc" else -1]
+    # A client asks for the next page by an id, so one that repeats gets another.
+    first = {str(item.get("id")): number for number, item in reversed(list(enumerate(items)))}
+    unique = [
+        item if first[str(item.get("id"))] == number else item | {"id": None} for number, item in enumerate(items)
+    ]
+    listed = [_shown(item, f"{seed}{number:x}") for number, item in enumerate(unique)][:: 1 if order == "asc" else -1]
     ids = [item["id"] for item in listed]
     if "after" in asked and asked["after"] not in ids:
         raise invalid("`after` is not the id of an item of this response.", "after")
@@ -74,6 +81,11 @@ async def _earlier_turns(previous: str, store: Store) -> list[Json] | None:
         raise invalid(f"The response {previous!r} has not finished.", PREVIOUS)
     output: list[Json] = stored.response["output"]
     return output if any(item.get("type") == "compaction" for item in output) else [*stored.input, *output]
+
+
+def _too_large(limit: int) -> GatewayError:
+    message = f"With its earlier turns, the body is larger than {limit} bytes (limits.body_bytes)."
+    return GatewayError(413, message, code="limit_exceeded")
 
 
 def _listed(value: object) -> list[Json] | None:

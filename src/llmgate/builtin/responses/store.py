@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+from collections.abc import Iterable
 
 from msgspec import Struct, convert
+from msgspec.json import Decoder
 
 from llmgate import Call, GatewayError, MemoStore
 from llmgate.protocol import Json, encode, loads
@@ -19,6 +21,13 @@ class Stored(Struct, tag_field="version", tag=1):
     """The whole conversation before it, so that it outlives earlier turns. None if a backend holds part of that."""
 
 
+class _Answer(Struct):
+    response: Json | None
+
+
+_WITHOUT_INPUT = Decoder(_Answer)
+
+
 class Store:
     def __init__(self, call: Call, memos: MemoStore, seconds: float) -> None:
         self._caller, self._stores = call.caller.name, call.gateway.stores
@@ -30,12 +39,17 @@ class Store:
             raise GatewayError(503, "The store of responses cannot be reached.", code="store_unavailable")
         return None if found is None else convert(loads(found), Stored)
 
-    async def item(self, item_id: str) -> Json | None:
-        """An item of a response's output."""
-        holder = await self._memos.get(self._key("item", item_id))
-        stored = holder and await self.get(holder.decode())
-        output = stored.response["output"] if stored and stored.response else ()
-        return next((item for item in output if item.get("id") == item_id), None)
+    async def items(self, item_ids: Iterable[str]) -> dict[str, Json]:
+        """Those that are in the output of a response. Each response is read once, and without its input."""
+        wanted = set(item_ids)
+        holders = await asyncio.gather(*(self._memos.get(self._key("item", name)) for name in wanted))
+        found: dict[str, Json] = {}
+        for holder in set(filter(None, holders)):
+            stored = await self._memos.get(self._key("response", holder.decode()))
+            response = _WITHOUT_INPUT.decode(stored).response if stored else None
+            found |= {item["id"]: item for item in (response["output"] if response else ()) if item.get("id") in wanted}
+            await asyncio.sleep(0)
+        return found
 
     async def put(self, response: Json, items: list[Json] | None) -> None:
         name, output = str(response["id"]), response.setdefault("output", [])

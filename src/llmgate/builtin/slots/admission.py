@@ -111,8 +111,7 @@ class Admission(Struct, eq=False):
                 self._lease = lease = Lease(backend, waiter.slots, self._reason(backend, waited))
                 granted = await self._store.acquire(lease, waiter.counted_as, backend.slots_for(waiter.model))
                 enough = granted == waiter.slots or (granted and waiter.claim.divisible)
-                limited = backend.calls_per_minute or backend.tokens_per_minute
-                if enough and (not limited or await self._within_rates(backend)):
+                if enough and (waiter.queue.slots.asking is not waiter or await self._within_rates(backend)):
                     break
                 self._lease = None
                 if granted:
@@ -153,6 +152,7 @@ class Admission(Struct, eq=False):
         rate = RateHold(self._call.gateway.stores.rates, backend, self._call, self._driver.rates)
         if await rate.reserve():
             self._rate = rate
+            self._driver.scheduler.within_rates(self._waiter)
         else:
             self._waiter.waited_for = RATE
         return self._rate is not None

@@ -27,6 +27,8 @@ class SlotCapacity:
         self.used_by_model: Counter[str | None] = Counter()
         self.refused: set[str | None] = set()
         """What the store says is full, though our own count does not."""
+        self.asking: Waiter | None = None
+        """On a backend with rate limits, the waiter that is asking for its part. A smaller one must not pass it."""
         self._backend = backend
 
     def counted_as(self, model: str) -> str | None:
@@ -34,11 +36,13 @@ class SlotCapacity:
 
     def free(self, model: str) -> int:
         backend = self._backend
-        if not backend.live or (self.refused and self.counted_as(model) in self.refused):
+        if not backend.live or self.asking or (self.refused and self.counted_as(model) in self.refused):
             return 0
-        if backend.on_demand:
-            return (backend.slots_for(model) or UNLIMITED) - self.used_by_model[self.counted_as(model)]
-        return (backend.slots or UNLIMITED) - self.used
+        return self._unused(model)
+
+    def held_by_rate(self, model: str) -> bool:
+        """For when nothing is free: whether the backend's rate limits are the likely cause."""
+        return self._backend.live and self._has_rates() and self._unused(model) > 0
 
     def has_room(self) -> bool:
         """For a server that does not load models on demand."""
@@ -52,13 +56,26 @@ class SlotCapacity:
 
     def take(self, waiter: Waiter, now: float) -> None:
         self._count(waiter, waiter.slots)
+        if self._has_rates():
+            self.asking = waiter
 
     def release(self, waiter: Waiter, now: float) -> None:
         self._count(waiter, -waiter.slots)
+        if self.asking is waiter:
+            self.asking = None
 
     def shrink(self, waiter: Waiter, slots: int) -> None:
         self._count(waiter, slots - waiter.slots)
         waiter.slots = slots
+
+    def _unused(self, model: str) -> int:
+        backend = self._backend
+        if backend.on_demand:
+            return (backend.slots_for(model) or UNLIMITED) - self.used_by_model[self.counted_as(model)]
+        return (backend.slots or UNLIMITED) - self.used
+
+    def _has_rates(self) -> bool:
+        return bool(self._backend.calls_per_minute or self._backend.tokens_per_minute)
 
     def _count(self, waiter: Waiter, change: int) -> None:
         self.used += change

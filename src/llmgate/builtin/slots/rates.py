@@ -7,6 +7,7 @@ from llmgate import Backend, Call, GatewayError, Hold, Quota, RateStore, Usage
 
 WINDOW_SECONDS = 60.0
 _ASSUMED_OUTPUT = 256
+_MOST_OUTPUT = 4096  # Agents set caps that they almost never reach.
 _NEVER_REACHED = 10**14
 
 
@@ -21,12 +22,11 @@ class RateHold:
         if backend.calls_per_minute:
             self._hold.amounts[Quota(json.dumps(["backend", backend.key, "calls"]), backend.calls_per_minute)] = 1
         if limit := backend.tokens_per_minute:
-            usage, self._tokens = (
-                call.with_claim(copies=1).estimate(_ASSUMED_OUTPUT),
-                Quota(json.dumps(["backend", backend.key, "tokens"]), limit),
-            )
+            self._tokens = Quota(json.dumps(["backend", backend.key, "tokens"]), limit)
+            usage = call.with_claim(copies=1).estimate(_ASSUMED_OUTPUT)
+            output = min(usage.completion_tokens, _MOST_OUTPUT * call.choices * call.prompts)
             # A call that is larger than the limit runs alone, and not never.
-            self._hold.amounts[self._tokens] = min(usage.prompt_tokens + usage.completion_tokens, limit)
+            self._hold.amounts[self._tokens] = min(usage.prompt_tokens + output, limit)
 
     async def reserve(self) -> bool:
         try:

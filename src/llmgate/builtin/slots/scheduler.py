@@ -11,7 +11,7 @@ from llmgate.builtin.slots.ranks.peers import Peers
 from llmgate.builtin.slots.ranks.runs import Runs
 from llmgate.builtin.slots.tokens.cost import Outlook
 from llmgate.builtin.slots.tokens.placement import OUTPUT_WEIGHT, Choice, Placement, charge_for, cheapest
-from llmgate.builtin.slots.waiter import BACKGROUND, SLOT, Policy, Waiter, WaiterHeap
+from llmgate.builtin.slots.waiter import BACKGROUND, RATE, SLOT, Policy, Waiter, WaiterHeap
 
 
 class _Queues(dict[Backend, BackendQueue]):
@@ -91,6 +91,13 @@ class Scheduler:
         assert waiter.queue is not None
         waiter.queue.slots.shrink(waiter, slots)
         self.wake(waiter.queue.backend)
+
+    def within_rates(self, waiter: Waiter) -> None:
+        """The backend's rate limits have room for it, so the next waiter may ask."""
+        assert waiter.queue is not None
+        waiter.queue.slots.asking = None
+        self._to_assign[waiter.queue] = None
+        self.reconsider()
 
     def refuse(self, waiter: Waiter, *, until_woken: bool = True) -> None:
         """The store refused a binding. The waiter gets its place back."""
@@ -321,6 +328,8 @@ class Scheduler:
                     self._reserving[queue] = None
                 if queue.slots.free(waiter.model) > 0:
                     self._to_assign[queue] = None
+                elif queue.slots.held_by_rate(waiter.model):
+                    waiter.waited_for = RATE
         if by_tokens:
             self.placement.add(waiter, by_tokens, now, self.policy)
         else:

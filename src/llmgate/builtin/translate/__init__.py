@@ -91,11 +91,13 @@ class Translate:
             try:
                 reply = await stack.enter_async_context(self._sent(call, backend, way, terms, call_next))
             except BackendError as error:
-                if way is not None or not _is_404(call, error) or not (way := self._ways.after_404(call, backend)):
+                missing = _is_404(call, error)
+                if way is not None or not (way := self._ways.after_refusal(call, backend, error, missing=missing)):
                     raise
                 note |= _note(call, way)
                 reply = await stack.enter_async_context(self._sent(call, backend, way, terms, call_next))
-                self._ways.found_missing(call, backend)  # Only now, since an unknown model gets a 404 too.
+                if missing:
+                    self._ways.found_missing(call, backend)  # Only now, since an unknown model gets a 404 too.
             if way is not None:
                 self._ways.translated(call, backend)
             headers = {"x-llmgate-translation": note["way"]}

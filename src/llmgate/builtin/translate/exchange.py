@@ -75,7 +75,8 @@ class Exchange:
     def _request(self) -> Json:
         call, hub, terms = self.call, self.hub, self.terms
         if more := call.notes.get("chat_fields"):
-            hub = replace(hub, fields=hub.fields | more)
+            needless = () if "tools" in hub.fields else ("tool_choice", "parallel_tool_calls")
+            hub = replace(hub, fields=hub.fields | {name: more[name] for name in more if name not in needless})
         try:
             with checking(hub):
                 if self.route is not MESSAGES:

@@ -35,7 +35,9 @@ def _of_messages(call: Call) -> Iterator[str | None]:
     yield "output_format" if (call.get("output_config") or {}).get("format") or call.get("output_format") else None
     yield "tool_choice" if (call.get("tool_choice") or {}).get("type") in ("tool", "none") else None
     yield "thinking_off" if (call.get("thinking") or {}).get("type") == "disabled" else None
-    for message in call.get("messages"):
+    messages = call.get("messages")
+    yield "prefill" if messages[-1]["role"] == "assistant" else None
+    for message in messages:
         yield "late_system" if message["role"] == "system" else None
         for block in _listed(message["content"]):
             yield _OF_BLOCK.get(block["type"])

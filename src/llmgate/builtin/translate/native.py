@@ -37,10 +37,11 @@ def _without_our_items(items: list[Json], terms: Terms) -> Iterator[Json]:
 
 
 def _without_billing(call: Call, terms: Terms) -> Call:
-    if BILLING_BLOCK.encode() not in bytes((call.body.view("system") or b"")[:200]):
-        return call
-    first, *others = call.get("system")
-    if not first["text"].startswith(BILLING_BLOCK):
+    blocks = call.get("system") if BILLING_BLOCK.encode() in bytes(call.body.view("system") or b"") else []
+    others = [
+        block for block in blocks if not (block["text"].startswith(BILLING_BLOCK) and "\n" not in block["text"].strip())
+    ]
+    if len(others) == len(blocks):
         return call
     terms.leave_out("system.billing")
     return call.with_fields(system=others) if others else call.without("system")

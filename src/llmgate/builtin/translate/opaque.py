@@ -13,7 +13,7 @@ _VALID_ID = re.compile(r"[A-Za-z0-9_-]+")
 
 
 def pack(value: object) -> str:
-    """For `encrypted_content`. It is not encrypted: it holds only what the client's own call produced."""
+    """For `encrypted_content`. It is only encoded, and hides its content from plugins, so it must hold no text."""
     return PREFIX + urlsafe_b64encode(encode(value)).decode()
 
 

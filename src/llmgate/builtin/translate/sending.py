@@ -8,7 +8,7 @@ from llmgate import Backend, BackendError, Call, CallNext, Failure, Reply
 from llmgate.builtin.translate.terms import Terms
 from llmgate.protocol import Overflow
 
-_BLAMES_CAP = re.compile(r"max_(new_|completion_)?tokens|output tokens|(in|for) the completion")
+BLAMES_CAP = re.compile(r"max_(new_|completion_)?tokens|output tokens|(in|for) the completion")
 
 
 @asynccontextmanager
@@ -41,7 +41,7 @@ def capped(call: Call, backend: Backend, cap: int | None) -> Call:
 
 
 def _within_context(call: Call, error: BackendError) -> Call | None:
-    if error.failure is not Failure.OVERFLOW or not call.max_tokens or not _BLAMES_CAP.search(error.message):
+    if error.failure is not Failure.OVERFLOW or not call.max_tokens or not BLAMES_CAP.search(error.message):
         return None
     counts = Overflow.of(error.message)
     if counts.prompt_tokens and counts.context:

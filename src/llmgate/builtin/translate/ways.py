@@ -1,5 +1,6 @@
 """Decides whether a call goes to a backend as it is, or through which of the backend's other routes."""
 
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -8,8 +9,9 @@ from cachetools import TTLCache
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest as digest
 
-from llmgate import Backend, Call, ModelRoute
+from llmgate import Backend, BackendError, Call, Failure, ModelRoute
 from llmgate.builtin.translate.features import features
+from llmgate.builtin.translate.sending import BLAMES_CAP
 from llmgate.protocol import ANTHROPIC, OPENAI, RESPONSES
 
 Mode = Literal["auto", "always", "never"]
@@ -28,6 +30,7 @@ _OTHER_ROUTES = {
     **dict.fromkeys((_RESPONSES.path, "/v1/responses/compact", "/api/chat", "/api/generate"), (CHAT, MESSAGES)),
     **dict.fromkeys(("/api/embed", "/api/embeddings"), (EMBEDDINGS,)),
 }
+_BLAMES_THINKING = re.compile("thinking|reasoning", re.IGNORECASE)
 _LACKS = "the backend lacks the route"
 _MISSING_SECONDS = 600  # A server can be upgraded between two probes. Asking again costs one 404.
 _CONVERSATION_SECONDS = 3600
@@ -74,9 +77,17 @@ class Ways:
             return Way(other, "its earlier turns were translated")
         return None
 
-    def after_404(self, call: Call, backend: Backend) -> Way | None:
-        other = self.other_route(backend, own_route(call))
-        return Way(other, _LACKS) if other else None
+    def after_refusal(self, call: Call, backend: Backend, error: BackendError, *, missing: bool) -> Way | None:
+        """The way to try next, if the backend's own route is `missing` or has refused what chat would take."""
+        if (other := self.other_route(backend, own_route(call))) is None:
+            return None
+        if missing:
+            return Way(other, _LACKS)
+        refused = error.failure in (Failure.REJECTED, Failure.OVERFLOW) and not backend.server_kind.hosted
+        about_cap = call.max_tokens and BLAMES_CAP.search(error.message)
+        if refused and (about_cap or (call.get("thinking") and _BLAMES_THINKING.search(error.message))):
+            return Way(other, f"the backend's own route refuses {'the token cap' if about_cap else 'thinking'}")
+        return None
 
     def found_missing(self, call: Call, backend: Backend) -> None:
         self._missing[_missing_key(backend, call.route)] = True

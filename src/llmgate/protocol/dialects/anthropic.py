@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from llmgate.errors import GatewayError
 from llmgate.protocol import jsontext
@@ -81,11 +81,22 @@ class Anthropic(Dialect):
         "reasoning_effort": ("output_config", "effort"),
         "user": ("metadata", "user_id"),
     }
+    reshaped = {
+        "response_format": ("output_config", "format"),
+        "parallel_tool_calls": ("tool_choice", "disable_parallel_tool_use"),
+    }
+
+    def setting(self, body: Body, name: str) -> Any:
+        value = super().setting(body, name)
+        return body.get("thinking") if value is None and name == "reasoning_effort" else value
 
     def setting_changes(self, body: Body, name: str, value: Any) -> Json:
-        if (name, value) == ("reasoning_effort", "none"):
-            return super().setting_changes(body, name, None) | {"thinking": {"type": "disabled"}}
-        return super().setting_changes(body, name, [value] if name == "stop" and isinstance(value, str) else value)
+        if name != "reasoning_effort":
+            return super().setting_changes(body, name, [value] if name == "stop" and isinstance(value, str) else value)
+        changes, off = super().setting_changes(body, name, None if value == "none" else value), {"type": "disabled"}
+        if value == "none":
+            return changes | {"thinking": off}
+        return changes | {"thinking": UNSET} if value is None or body.get("thinking") == off else changes
 
     def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
         """From turn to turn, clients move their cache marks, and write a lone block of text as a string."""
@@ -136,6 +147,5 @@ def _blocks(content: Raw) -> list[Raw]:
     blocks = jsontext.objects(content) if memoryview(content)[0] == ord("[") else None
     if blocks is None:
         return [content]
-    if blocks and memoryview(blocks[0].get("text", b""))[: len(_BILLING_BYTES)] == _BILLING_BYTES:
-        del blocks[0]
+    blocks = [block for block in blocks if memoryview(block.get("text", b""))[: len(_BILLING_BYTES)] != _BILLING_BYTES]
     return [block[name] for block in blocks for name in sorted(block) if name not in _NOT_PROMPT]

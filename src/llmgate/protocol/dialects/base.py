@@ -45,6 +45,10 @@ class Beats:
         """None leaves the event out."""
         return event
 
+    def number(self, event: Event) -> Event:
+        """For each event as it is written, since plugins further out may hold events back or add some."""
+        return event
+
 
 class Dialect:
     """One API's requests, answers, streams and errors."""
@@ -63,6 +67,8 @@ class Dialect:
     """The field in which a request names an earlier answer that the backend has stored."""
     settings: ClassVar[Mapping[str, Place] | None] = None
     """Where it has each setting, by chat's name or else its own. None is any name, at the top level."""
+    reshaped: ClassVar[Mapping[str, Place]] = {}
+    """Where it has those whose values have another form than chat's. They can be found and removed, but not set."""
 
     def __repr__(self) -> str:
         return f"<Dialect {self.name}>"
@@ -72,12 +78,18 @@ class Dialect:
     def prompt_parts(self, operation: Operation, body: Body) -> tuple[list[Any], int]:
         return operation.prompt_parts(body)
 
-    def place_of(self, name: str) -> Place | None:
-        return (name, None) if self.settings is None else self.settings.get(name)
+    def takes_setting(self, name: str) -> bool:
+        """Whether it has a place for the setting, in the form that chat gives it."""
+        return self.settings is None or name in self.settings
+
+    def setting(self, body: Body, name: str) -> Any:
+        outer, inner = self._place_of(name)
+        value = body.get(outer)
+        return value if inner is None else value.get(inner) if isinstance(value, dict) else None
 
     def setting_changes(self, body: Body, name: str, value: Any) -> Json:
         """The top-level fields to change. Ollama reads a field in any letter case, so other spellings go."""
-        outer, inner = self.place_of(name) or (name, None)
+        outer, inner = self._place_of(name)
         changes: Json = dict.fromkeys(body.spellings([outer.casefold(), name.casefold()]), UNSET)
         if inner is not None:
             held = old if isinstance(old := body.get(outer), dict) else {}
@@ -86,12 +98,13 @@ class Dialect:
         return changes if value is None else changes | {outer: value}
 
     def end_user(self, body: Body) -> str:
-        outer, inner = self.place_of("user") or ("user", None)
-        if not body.views((outer, "safety_identifier")):
+        if not body.views(("user", "metadata", "safety_identifier")):
             return ""
-        value = body.get(outer) or body.get("safety_identifier")
-        value = value.get(inner) if isinstance(value, dict) else value
+        value = self.setting(body, "user") or body.get("safety_identifier")
         return value[:1000] if isinstance(value, str) else ""
+
+    def _place_of(self, name: str) -> Place:
+        return (self.settings or {}).get(name) or self.reshaped.get(name) or (name, None)
 
     def knows_answer_count(self, body: Body) -> bool:
         """Whether a server makes no more answers than the request's choices times its prompts."""

@@ -16,6 +16,8 @@ class ChatEditor(Editor):
     def __init__(self, edit: Edit, unit: Unit) -> None:
         super().__init__(edit, unit)
         self._calls: dict[int, list[Json]] = {}
+        self._functions: dict[int, list[Json]] = {}
+        """Calls in the form that came before `tool_calls`."""
         self._open: dict[int, Json] = {}
         """For each choice that has not finished, an empty chunk."""
 
@@ -39,12 +41,28 @@ class ChatEditor(Editor):
         index, delta = choice.get("index", 0), choice
         if "text" not in choice:
             delta = choice["delta"] = choice.get("delta") or {}
+        if isinstance(delta.get("content"), list):
+            _flatten(delta)
         self._release_fields(index, delta, last=last)
+        edit_answer(delta.get("audio"), self._edit)
+        if function := delta.pop("function_call", None):
+            add_tool_call(self._functions.setdefault(index, []), {"index": 0, "function": function})
+        if last and (functions := self._functions.pop(index, None)):
+            edit_answer({"tool_calls": functions}, self._edit)
+            delta["function_call"] = functions[0]["function"]
         for piece in delta.pop("tool_calls", None) or ():
             add_tool_call(self._calls.setdefault(index, []), {"index": 0} | piece)
         if last and (calls := self._calls.pop(index, None)):
             edit_answer({"tool_calls": calls}, self._edit)
             delta["tool_calls"] = [call | {"index": number} for number, call in enumerate(calls)]
+
+
+def _flatten(delta: Json) -> None:
+    """Mistral writes a delta's text and reasoning as a list of parts."""
+    parts = [part for part in delta["content"] if isinstance(part, dict)]
+    delta["content"] = "".join(part.get("text", "") for part in parts)
+    if thought := "".join(inner.get("text", "") for part in parts for inner in part.get("thinking") or ()):
+        delta["reasoning_content"] = thought
 
 
 class OllamaEditor(Editor):

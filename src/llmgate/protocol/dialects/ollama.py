@@ -61,6 +61,7 @@ class Ollama(Dialect):
         "repetition_penalty": ("options", "repeat_penalty"),
         "reasoning_effort": ("think", None),
     }
+    reshaped = {"response_format": ("format", None)}
 
     def setting_changes(self, body: Body, name: str, value: Any) -> Json:
         value = [value] if name == "stop" and isinstance(value, str) else value

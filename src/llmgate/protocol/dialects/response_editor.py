@@ -22,7 +22,7 @@ _ENDS = ("response.completed", "response.incomplete")
 class ResponsesEditor(Editor):
     def __init__(self, edit: Edit, unit: Unit) -> None:
         super().__init__(edit, unit)
-        self._number = -1
+        self._number: int | None = None
         self._open: dict[str, tuple[Json, list[str], list[str]]] = {}
         """For each text that is being streamed: a delta of it, and its pieces before and after the edit."""
         self._calls: dict[str, Json] = {}
@@ -32,6 +32,8 @@ class ResponsesEditor(Editor):
 
     def _edited(self, event: Event, data: Json) -> Iterable[Event]:
         events = []
+        if self._number is None:  # A stream may be read from its middle.
+            self._number = first - 1 if type(first := data.get("sequence_number")) is int else -1
         for fields in self._steps(data):
             self._number += 1
             events.append(Event.sse(fields | {"sequence_number": self._number}, fields.get("type")))

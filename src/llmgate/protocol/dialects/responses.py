@@ -90,19 +90,21 @@ class ResponseBeats(Beats):
         return self._numbered({"type": kind, "response": self._snapshot}).raw
 
     def edit(self, event: Event) -> Event | None:
-        if event.data is None:
+        data = event.json() if self._own_id is not None or self._snapshot is None else None
+        if data is None or not isinstance(response := data.get("response"), dict):
             return event
-        data = event.json() if self._next_number is not None or self._snapshot is None else None
-        response = data.get("response") if data else None
-        if isinstance(response, dict):
-            self._snapshot = self._snapshot or _response(self._model, response)
-            if self._own_id is not None:
-                self.alias = self._own_id, str(response.get("id"))
-                response["id"] = self._own_id
-        if self._next_number is None or data is None:
+        self._snapshot = self._snapshot or _response(self._model, response)
+        if self._own_id is None:
+            return event
+        self.alias, response["id"] = (self._own_id, str(response.get("id"))), self._own_id
+        return None if data.get("type") in _OPENINGS else event.with_data(data)
+
+    def number(self, event: Event) -> Event:
+        if self._next_number is not None and (data := event.json()) is not None:
+            return self._numbered(data)
+        if event.data is not None:
             self._sent, self._last = self._sent + 1, event
-            return event
-        return self._numbered(data) if self._own_id is None or data.get("type") not in _OPENINGS else None
+        return event
 
     def _numbered(self, data: Json) -> Event:
         number = self._next_number or 0
@@ -124,6 +126,7 @@ class Responses(Dialect):
         "reasoning_effort": ("reasoning", "effort"),
         "verbosity": ("text", "verbosity"),
     }
+    reshaped = {"response_format": ("text", "format")}
 
     def with_usage(self, answer: Json, usage: Usage) -> Json:
         read, made = usage.prompt_tokens, usage.completion_tokens

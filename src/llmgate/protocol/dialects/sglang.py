@@ -46,5 +46,5 @@ class Sglang(Dialect):
     default_operation = _GENERATE
     meter = SglangMeter
 
-    def place_of(self, name: str) -> Place:
+    def _place_of(self, name: str) -> Place:
         return ("sampling_params", name) if name in _SAMPLING else (name, None)

@@ -7,7 +7,7 @@ from llmgate.builtin.translate import opaque
 from llmgate.builtin.translate.answers.writer import Block, Writer, malformed, new_id
 from llmgate.builtin.translate.hub import Hub
 from llmgate.builtin.translate.tools import CUSTOM_FIELD
-from llmgate.protocol import COMPACTION, RESPONSES, Event, Json, response_object
+from llmgate.protocol import COMPACTION, RESPONSES, SUMMARY_PREFIX, Event, Json, response_object
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 # For each kind of text: the prefix of its item's id, the names of its events, and the field that places its part.
@@ -92,7 +92,9 @@ class ResponsesWriter(Writer):
         if block.kind == "text":
             return {"id": item_id, "type": "message", "status": status, "role": "assistant", "content": parts}
         if block.kind == "reasoning":
-            kept = {} if text is None else {"encrypted_content": opaque.pack(block.signed)}
+            # The text is only in the summary, where plugins can see it.
+            signature = block.signed and {name: value for name, value in block.signed.items() if name != "thinking"}
+            kept = {} if text is None else {"encrypted_content": opaque.pack(signature)}
             return {"id": item_id, "type": "reasoning", "summary": parts} | kept
         call = {"id": item_id, "type": "function_call", "status": status, "arguments": text or ""}
         return call | self._named(block)
@@ -150,7 +152,7 @@ class CompactionWriter(ResponsesWriter):
     def _ended(self) -> None:
         if self.ending.reason != "stop" or not (summary := self.text_of("text").strip()):
             raise malformed("is no whole summary, and the client would lose its conversation to it")
-        item = {"id": new_id("cmp"), "type": "compaction", "encrypted_content": opaque.pack(summary)}
+        item = {"id": new_id("cmp"), "type": "compaction", "encrypted_content": SUMMARY_PREFIX + summary}
         self._add_item(item)
         self._end_item(item)
         self._event("completed", response=self.whole())

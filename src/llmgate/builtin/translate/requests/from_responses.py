@@ -7,7 +7,7 @@ from llmgate.builtin.translate import opaque
 from llmgate.builtin.translate.hub import Hub, named_choice, schema_format, unsupported
 from llmgate.builtin.translate.requests.history import Content, History, as_text, file_part, image_part
 from llmgate.builtin.translate.tools import CUSTOM_FIELD, Tool
-from llmgate.protocol import COMPACTION, Json, encode
+from llmgate.protocol import COMPACTION, SUMMARY_PREFIX, Json, encode
 
 _SAME = ("temperature", "top_p", "parallel_tool_calls", "user", "safety_identifier", "prompt_cache_key", "service_tier")
 _READ = (
@@ -48,7 +48,8 @@ def read(call: Call, hub: Hub) -> None:
 
 def summary_text(item: Json) -> str:
     """What the model is told in place of a compaction item of ours."""
-    return f"The earlier conversation has been replaced by this summary:\n\n{opaque.unpack(item['encrypted_content'])}"
+    summary = item["encrypted_content"].removeprefix(SUMMARY_PREFIX)
+    return f"The earlier conversation has been replaced by this summary:\n\n{summary}"
 
 
 def _refuse_what_chat_lacks(call: Call) -> None:
@@ -179,6 +180,8 @@ def _read_reasoning(item: Json, history: History, hub: Hub) -> None:
     if encrypted and not opaque.is_ours(encrypted):
         hub.leave_out("input.encrypted_content")
     signed = opaque.unpack(item["encrypted_content"]) if opaque.is_ours(encrypted) else None
+    if signed and signed["type"] == "thinking":
+        signed["thinking"] = text
     if text or signed:
         history.reasoning(text, {**signed} if signed else None)
 
