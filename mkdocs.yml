@@ -15,6 +15,7 @@ nav:
   - index.md
   - Guides:
       - clients.md
+      - teams.md
       - operating.md
       - deployment.md
       - mounting.md
@@ -32,10 +33,13 @@ nav:
       - benchmarks.md
   - Distributions:
       - redis.md
+      - keys.md
+      - oidc.md
       - ledger.md
       - batch.md
       - launch.md
       - mesh.md
+      - import.md
   - Reference:
       - commands.md
       - configuration.md

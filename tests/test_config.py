@@ -34,6 +34,7 @@ def test_a_file_works_however_it_was_saved(tmp_path, encoding, newline):
         ("http://gpu:8080/v1/models", "http://gpu:8080/v1"),
         ("https://user:pw@llm.example.com/api/v1?key=s", "https://llm.example.com/api/v1"),
         ("https://llm.example.com/v1beta/openai/chat/completions", "https://llm.example.com/v1beta/openai"),
+        ("https://llm.example.com/.", "https://llm.example.com/."),
         ("[::1]:8080", "http://[::1]:8080/v1"),
     ],
 )

@@ -63,7 +63,7 @@ class Gateway:
         self.pool = Pool()
         self.waiting: set[Call] = set()
         """The dispatches that are in `admit`, with no lease yet."""
-        snapshot = Snapshot(load_plugins(plugins, self.directory), make_settings(settings))
+        snapshot = Snapshot(load_plugins(plugins, self.directory), make_settings(settings), self)
         self._runner = Runner(self, snapshot, make_backends(backends, self.directory))
         self._completed: Callable[[dict[str, Any]], dict[str, Any]] = dict
 
@@ -107,6 +107,11 @@ class Gateway:
     def providers(self, hook: str) -> list[str]:
         """The names of the plugins that have a hook, in the order that they run."""
         return [step.plugin for step in self._runner.snapshot.chain.steps[hook]]
+
+    @property
+    def lists_every_caller(self) -> bool:
+        """False if an authenticator, such as a login, admits callers that it cannot list."""
+        return set(self.providers("authenticate")) <= set(self.providers("callers"))
 
     @property
     def chain(self) -> dict[str, list[str]]:
@@ -227,7 +232,7 @@ class Gateway:
         if not self._runner.snapshot.chain.authenticate:
             return [ANONYMOUS] if name in (None, ANONYMOUS.name) else []
         steps = self._runner.snapshot.chain.steps["callers"]
-        listed = [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name))]
+        listed = [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name, self))]
         return [caller.within(self.teams) for caller in listed]
 
     async def status(self) -> dict[str, Any]:
@@ -293,7 +298,7 @@ class Gateway:
         found = self._completed(written)
         backends = make_backends(found.pop("backends"), self.directory)
         plugins = load_plugins(found.pop("plugins"), self.directory, self._runner.snapshot.plugins)
-        snapshot = Snapshot(plugins, make_settings(found))
+        snapshot = Snapshot(plugins, make_settings(found), self)
         # Only the file can say so. `--open` was given for the file as it was then.
         meant = "open" in written and make_settings({"open": written["open"]}).open
         if self.providers("authenticate") and not (snapshot.chain.authenticate or meant):

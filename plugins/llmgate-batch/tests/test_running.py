@@ -226,6 +226,17 @@ async def test_a_login_that_cannot_look_callers_up_still_has_its_jobs_run(tmp_pa
         assert (await answers(sdk, await run(sdk, numbered(2))), login.seen) == (echoes(2), {"b"})
 
 
+async def test_a_key_that_is_revoked_while_its_job_is_being_made_stops_the_job(tmp_path):
+    class Revoked(Login):
+        @hookimpl
+        def authenticate(self):
+            return Caller("ada", tags={"team": "b"}, key_id="gone")
+
+    async with batching(tmp_path, plugins=[Revoked()]) as (_, sdk):
+        batch = await ended(sdk, await start(sdk, numbered(2)))
+    assert [problem.code for problem in batch.errors.data] == ["owner_revoked"]
+
+
 async def test_one_callers_jobs_queue_behind_each_other_and_not_before_anothers(tmp_path):
     options = {"plugins": [auth("ada", "bob")], "key": "key-of-ada", "jobs_at_once": 1}
     async with batching(tmp_path, server := stalling(0), **options) as (test, ada):

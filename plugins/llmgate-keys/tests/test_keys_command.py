@@ -98,3 +98,13 @@ async def test_a_newer_format_is_refused(database, keys):
         await Gateway.from_toml(database.config()).start()
     assert "Install a newer llmgate-keys" in keys("create bob", 2)
     assert database.sql("SELECT name FROM keys_keys") == [("ann",)]
+
+
+def test_other_commands_know_the_stored_keys(keys, tmp_path, capsys):
+    (tmp_path / "llmgate.toml").write_text('plugins = ["keys"]\nbackends = [{ url = "127.0.0.1:9", models = ["m"] }]')
+    keys("create ann --model other")
+    cli.main(["explain", "--caller", "ann", "--model", "m"])
+    assert "may not use the model" in "".join(capsys.readouterr())
+    (tmp_path / "keys.db").write_text("not a database" * 100)
+    assert cli.main(["explain", "--caller", "ann", "--model", "m"]) != 0
+    assert "llmgate: " in capsys.readouterr().err

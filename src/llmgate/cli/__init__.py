@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from llmgate import ConfigError, __version__
+from llmgate import ConfigError, GatewayError, __version__
 from llmgate.cli import check, demo, explain, generate, plugins, schema, serve, status
 from llmgate.errors import suggest
 from llmgate.hooks.loader import Installed
@@ -39,7 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             added = Installed("llmgate.commands")
             commands |= {name: added.load(name) for name in added.points if name not in commands}
         if asked not in commands and not asked.startswith("-"):
-            raise ConfigError(f"there is no command {asked!r}.{suggest(asked, commands)}")
+            hint = suggest(asked, commands) or " If a distribution adds it, install that beside llmgate."
+            raise ConfigError(f"there is no command {asked!r}.{hint}")
         for name, command in commands.items():
             subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
             subparser.set_defaults(run=command(subparser))
@@ -48,6 +49,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ConfigError as error:
         print(f"llmgate: {error}", file=sys.stderr)
         return 2
+    except GatewayError as error:
+        print(f"llmgate: {error.message}", file=sys.stderr)
+        return 1
     except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

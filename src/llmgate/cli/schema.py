@@ -95,6 +95,8 @@ def _as_loaded(schema: Json, definitions: dict[str, Json]) -> Json:
     if "properties" in schema:
         result["properties"] = {name: _as_loaded(one, definitions) for name, one in schema["properties"].items()}
         result["additionalProperties"] = False
+    if schema.get("format") == "decimal":
+        return {"type": ["number", "string"]}
     if "enum" in schema or schema.get("type") in ("integer", "number", "boolean"):
         return {"anyOf": [result, _VARIABLE]}
     return result

@@ -51,7 +51,7 @@ class Installed:
 
     def load(self, name: str) -> Any:
         if name not in self.points:
-            hint = suggest(name, self.points) or " `llmgate plugins` lists those installed."
+            hint = suggest(name, self.points) or " Install its distribution. `llmgate plugins` lists those installed."
             raise ConfigError(f"unknown plugin {name!r}.{hint}")
         first, *others = self.points[name]
         if others:

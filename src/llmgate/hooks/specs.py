@@ -109,7 +109,7 @@ class Hooks(Protocol):
         """Is entered before the first call and left after the last, in a task of its own."""
 
     @hookspec
-    def callers(self, name: str | None) -> Sequence[Caller]:
+    def callers(self, name: str | None, gateway: Gateway) -> Sequence[Caller]:
         """Returns the caller of this name if an authenticator knows it; for None, all that it can list."""
 
     @hookspec

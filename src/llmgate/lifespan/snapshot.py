@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -22,6 +23,9 @@ from llmgate.server.endpoints import ENDPOINTS
 from llmgate.server.router import Router
 
 # Only these go on to a backend, so that no credential of a host's own login can, whatever it is called.
+if TYPE_CHECKING:
+    from llmgate.gateway import Gateway
+
 _FORWARDED = ("accept", "user-agent", "anthropic-version", "anthropic-beta", "openai-beta", "traceparent", "tracestate")
 _NEVER_FORWARDED = frozenset(
     {"authorization", "x-api-key", "api-key", "cookie", "proxy-authorization", "x-conversation-id"}
@@ -32,7 +36,7 @@ _NEVER_FORWARDED = frozenset(
 class Snapshot:
     """A call keeps the snapshot that it began with, across a reload."""
 
-    def __init__(self, plugins: Sequence[Plugin], settings: Settings) -> None:
+    def __init__(self, plugins: Sequence[Plugin], settings: Settings, gateway: "Gateway") -> None:
         self.plugins = plugins
         self.shares_state = any(getattr(plugin.instance, "shares_state", False) for plugin in plugins)
         self.enforces_budgets = any(getattr(plugin.instance, "enforces_budgets", False) for plugin in plugins)
@@ -75,7 +79,7 @@ class Snapshot:
         self.translators = [step.run for step in self.chain.steps["translates"]]
         self.calls = InFlight()
 
-        callers = self._listed_callers()
+        callers = self._listed_callers(gateway)
         if not self.enforces_budgets and (
             name := next((c.name for c in callers if c.monthly_budget is not None), None)
         ):
@@ -84,12 +88,12 @@ class Snapshot:
             with as_config_error(step, "validate"):
                 step.run(callers)
 
-    def _listed_callers(self) -> list[Caller]:
+    def _listed_callers(self, gateway: "Gateway") -> list[Caller]:
         """Those that authenticators can list before they have started."""
         callers: list[Caller] = []
         for step in self.chain.steps["callers"]:
             with contextlib.suppress(Exception):
-                if inspect.iscoroutine(listed := step.run(None)):
+                if inspect.iscoroutine(listed := step.run(None, gateway)):
                     listed.close()
                 else:
                     callers += step.listed("callers", Caller, listed)

@@ -10,6 +10,7 @@ from llmgate.errors import ConfigError
 from llmgate.routes import MODEL_ROUTES
 
 _PORTS = {"http": 80, "https": 443}
+_ROOT = "/."  # A bare slash is too easily pasted to mean it.
 _ROUTE_TAILS = sorted({route.path.removeprefix("/v1") for route in MODEL_ROUTES} | {"/models"}, key=len, reverse=True)
 
 
@@ -45,7 +46,8 @@ class Address(Struct, frozen=True):
         path = next((path.removesuffix(tail) for tail in _ROUTE_TAILS if path.endswith(tail)), path)
         login = (unquote(parts.username), unquote(parts.password or "")) if parts.username else None
         query = tuple(parse_qsl(parts.query, keep_blank_values=True))
-        return cls(parts.scheme, host, port or _PORTS[parts.scheme], path or "/v1", query, login)
+        base = "" if path == _ROOT else path or "/v1"
+        return cls(parts.scheme, host, port or _PORTS[parts.scheme], base, query, login)
 
     @property
     def authority(self) -> str:
@@ -62,6 +64,6 @@ class Address(Struct, frozen=True):
 
     def __str__(self) -> str:
         """With no login and no query, which may be secret."""
-        return f"{self.scheme}://{self.authority}{self.base}"
+        return f"{self.scheme}://{self.authority}{self.base or _ROOT}"
 
     __repr__ = __str__

@@ -61,9 +61,12 @@ class Keys:
         return (_find(service.cache, call, offered) if service.trusted else None) or _find_new(service, call, offered)
 
     @hookimpl
-    async def callers(self, name: str | None) -> list[Caller]:
-        if self._service is None:
-            return []
+    async def callers(self, name: str | None, gateway: Gateway) -> list[Caller]:
+        if self._service is None:  # As for a command.
+            try:
+                return await asyncio.to_thread(self._stored_callers, gateway.directory, name)
+            except UnavailableError:
+                raise unavailable() from None
         if not self._service.trusted:
             await self._service.catch_up()  # It raises, since an empty list would say that every key was revoked.
         return self._service.cache.callers(name)
@@ -88,13 +91,13 @@ class Keys:
             return ["no plugin enforces budgets, so the keys that have one are refused. List `ledger`."]
         return []
 
-    def _stored_callers(self, directory: Path) -> list[Caller]:
+    def _stored_callers(self, directory: Path, name: str | None = None) -> list[Caller]:
         """Creates nothing, since the gateway may run as another user."""
         with closing(self.database(directory)) as database:
             if not database.exists():
                 return []
             with database.reading() as connection:
-                return Cache(reading.everything(connection).keys).callers(None)
+                return Cache(reading.everything(connection).keys).callers(name)
 
     def _running(self) -> Service:
         if self._service is None:

@@ -9,7 +9,7 @@ from llmgate_ledger.rates import UNITS
 
 
 def warnings(gateway: Gateway, callers: Sequence[Caller], pricing: Pricing, policies: Policies) -> Iterator[str]:
-    if callers:
+    if callers and gateway.lists_every_caller:
         names, teams = {caller.name for caller in callers}, {caller.team for caller in callers if caller.team}
         yield from (f"no key is named {name!r}." for name in unmatched(policies.callers, names))
         yield from (f"no key is in the team {name!r}." for name in unmatched(policies.teams, teams))

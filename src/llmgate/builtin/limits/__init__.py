@@ -120,7 +120,7 @@ class RateLimits:
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:
-        known = await gateway.callers() if self._callers or self._teams else []
+        known = await gateway.callers() if (self._callers or self._teams) and gateway.lists_every_caller else []
         names = {"key": {caller.name for caller in known}, "key's team": {caller.team or "" for caller in known}}
         return [
             f"no {what} is named {glob!r}."

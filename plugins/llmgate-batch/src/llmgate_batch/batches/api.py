@@ -85,6 +85,7 @@ class Api:
         return FileResponse(path, headers=headers, media_type="application/octet-stream", filename=name)
 
     async def _create(self, request: Request) -> Response:
+        revocable = await _is_revocable(request)  # Before the body, which a client can delay until its key is revoked.
         try:
             body = msgspec.convert(await read_json(request), CreateBatch)
         except msgspec.ValidationError as error:
@@ -108,7 +109,6 @@ class Api:
             expires_at=created_at + int(window[1]) * _SECONDS[window[2]],
         )
         keep = min(body.output_expires_after.seconds, self._options.keep) if body.output_expires_after else None
-        revocable = any(key.key_id == request.user.key_id for key in await request.app.callers(request.user.name))
         settings, most = (
             JobSettings(normalized(request.user), revocable, keep or self._options.keep),
             self._options.max_jobs,
@@ -167,3 +167,11 @@ def _page(found: Sequence[File | Batch], limit: int) -> Response:
 
 def _json(value: object) -> Response:
     return Response(msgspec.json.encode(value), media_type="application/json")
+
+
+async def _is_revocable(request: Request) -> bool:
+    """Whether an authenticator lists the caller, so that its absence later means that its key was revoked."""
+    caller = request.user
+    if caller.key_id is not None:
+        return not caller.signed_in
+    return any(key.key_id is None for key in await request.app.callers(caller.name))

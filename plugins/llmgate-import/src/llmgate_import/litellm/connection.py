@@ -13,7 +13,9 @@ from llmgate_import.variables import has_variable, is_variable, variable
 
 # Any other header may be a key.
 _PLAIN_HEADER = re.compile(r"(?i)accept|content-type|user-agent|(http-)?referer|x-title|.*-(version|beta)")
-_ADDS_V1 = "llmgate adds /v1 to a URL that has no path, and LiteLLM does not. Check that the server answers there."
+_ADDS_V1 = (
+    "llmgate adds /v1 to a URL that has no path, and LiteLLM does not. If the server has no /v1, end the URL with `/.`."
+)
 
 
 def connection(
