@@ -6,7 +6,7 @@ import json
 import pytest
 
 from llmgate.testing import until
-from tests.support import anthropic_client, fronting, openai_client
+from tests.support import anthropic_client, chunks_of, fronting, openai_client
 
 ALWAYS = {"use": "translate", "mode": "always"}
 MODEL, CAP = "qwen3", 8
@@ -189,3 +189,13 @@ async def test_a_conversation_goes_on_after_a_tool_call_that_was_cut(request, se
     async with fronting(request.getfixturevalue(server).url) as test:
         reply = await test.client.post("/v1/responses", json={"model": MODEL, "max_output_tokens": 2, "input": items})
     assert (reply.status_code, "broken_arguments" in test.records[0].notes["translate"]["why"]) == (200, True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("server", ["llama_with_tools", "ollama"])
+async def test_an_answer_that_the_cap_cut_is_incomplete(request, server, stream):
+    body = {"model": MODEL, "max_output_tokens": 2, "temperature": 0, "input": "Tell a long story.", "stream": stream}
+    async with fronting(request.getfixturevalue(server).url) as test:
+        reply = await test.client.post("/v1/responses", json=body)
+    response = chunks_of(reply.content)[-1]["response"] if stream else reply.json()
+    assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})

@@ -29,7 +29,7 @@ class LlamaCpp(ServerKind):
     unsupported_fields = {"/v1/responses": ("conversation",)}
     loses = {
         "/v1/messages": LOST_IN_MESSAGES | _LOST | {"late_system", "thinking_off"},
-        "/v1/responses": LOST_IN_RESPONSES | _LOST | AGENTS_TOOLS | {"summarised_reasoning", "stored"},
+        "/v1/responses": LOST_IN_RESPONSES | _LOST | AGENTS_TOOLS | {"summarised_reasoning", "stored", "token_cap"},
     }
     ignored_tool_choices = ("function",)
     repeats_continued_text = True

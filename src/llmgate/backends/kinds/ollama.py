@@ -32,7 +32,7 @@ class Ollama(ServerKind):
         "/v1/messages": LOST_IN_MESSAGES | {"late_system", "output_format", "tool_choice"},
         "/v1/responses": LOST_IN_RESPONSES
         | AGENTS_TOOLS
-        | {"developer_role", "plain_reasoning", "tool_choice", "stored"},
+        | {"developer_role", "plain_reasoning", "tool_choice", "stored", "token_cap"},
     }
     reasoning_field = "reasoning"
     ignored_tool_choices = ("none", "required", "function")
