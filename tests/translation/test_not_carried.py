@@ -153,6 +153,13 @@ async def test_a_model_that_refuses_adaptive_thinking_gets_a_budget_below_the_ca
         assert "output_config" not in sent(test) and left_out(test) == []
 
 
+async def test_a_chat_call_may_have_anthropics_own_thinking():
+    async with refusing("anthropic") as test:
+        assert (await test.chat(thinking=(own := {"type": "enabled", "budget_tokens": 1024}))).status_code == 200
+        assert (sent(test)["thinking"], left_out(test)) == (own, [])
+        assert (await test.chat(thinking="yes")).json()["error"]["param"] == "thinking"
+
+
 @on_anthropic
 async def test_a_model_that_refuses_all_thinking_is_asked_without_it(client):
     rules = [("adaptive", "adaptive thinking is not supported on this model")]

@@ -21,7 +21,7 @@ class Imported:
         self.file = file.with_name("llmgate.toml")
         self.file.write_text(self.text, encoding="utf-8")
         for name in self.variables:
-            monkeypatch.setenv(name, "http://127.0.0.1:1" if name.endswith("_BASE") else name.lower())
+            monkeypatch.setenv(name, "http://127.0.0.1:1" if name.endswith(("_BASE", "_BASE_URL")) else name.lower())
         Gateway.from_toml(self.file)  # Every result must be valid once the listed variables are set.
         self.filled = read_toml(self.file)
 

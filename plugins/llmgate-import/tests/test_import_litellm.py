@@ -183,3 +183,20 @@ async def test_a_later_order_is_used_only_when_the_first_fails(imported):
                 body = chat_body() | {"messages": [{"role": "user", "content": text}]}
                 reply = await client.post("/v1/chat/completions", json=body)
                 assert reply.json()["choices"][0]["message"]["content"] == answer
+
+
+def test_an_entry_goes_where_litellm_would_send_it(imported):
+    result = imported("""
+        environment_variables: {OPENAI_BASE_URL: "http://proxy.test/v1"}
+        general_settings: {master_key: sk-1234}
+        model_list:
+          - {model_name: o, litellm_params: {model: openai/gpt, api_key: sk-1234, extra_body: {api_key: 987654321}}}
+          - {model_name: c, litellm_params: {model: anthropic/claude}}
+          - {model_name: z, litellm_params: {model: azure/gpt, api_base: "http://z.test/openai/deployments/prod-eu"}}
+          - {model_name: l, litellm_params: {model: ollama_chat/m, num_ctx: 32768}}
+    """)
+    o, c, z, _ = result.backends.values()
+    assert (o["url"], c["url"].partition(":-")[0]) == ("${OPENAI_BASE_URL}", "${ANTHROPIC_API_BASE")
+    assert z["models"] == {"z": "prod-eu"} and "987654321" not in result.text
+    assert result.plugins["auth"]["keys"][0]["key"] == "${LLMGATE_MASTER_KEY}" != o["api_key"]
+    assert "model_list[3].litellm_params.num_ctx" in result.changed

@@ -138,3 +138,16 @@ def test_a_model_that_cannot_run_is_listed(imported):
     """)
     assert result.lost == {"models.quote", "models.no-port", "models.braces", "models.fine.description"}
     assert list(result.servers) == ["fine"]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "vllm serve m --api-key secret1 secret2 --port ${PORT}",
+        'sh -c "llama-server --port ${PORT} --api-key secret1,secret2"',
+        'docker run -p ${PORT}:80 -e "PASSWORD=secret1 secret2" image',
+        "server --port ${PORT} --db postgresql://llm:2024/secret2@db:5432/l",
+    ],
+)
+def test_no_part_of_a_secret_is_printed(imported, command):
+    assert "secret2" not in imported(f"models:\n  m:\n    cmd: '{command}'").text

@@ -7,7 +7,7 @@ from llmgate_ledger import money
 from llmgate_ledger.entries import AttemptCost, Entry
 from llmgate_ledger.pricing import Policy
 
-from llmgate.testing import SimulatedServer
+from llmgate.testing import Answer, SimulatedServer, until
 
 TEN = " ".join(["word"] * 10)
 KEYS = [
@@ -120,17 +120,20 @@ def test_the_command_refunds_debits_and_lists(database, run):
     work = AttemptCost("a", "sim", "ok", [("a", "", 1)], 0, 0, 9, False, 9 * money.ONE)
     with database.store() as store:
         store.append([Entry("old", "bob", Policy(), 0, "/", "sim", "ok", [work])])
+        store.append([Entry("other", "cy", Policy(team="ml"), 0, "/", "sim", "ok", [work])])
     debit = "debit", "ann", "7", "--reason", "=Rent", "--team", "ml"
-    assert run(*debit)[1].endswith("of 7.00 USD for ann is recorded.\n")
+    assert run(*debit)[1].endswith("of 7.00 USD for ann in the team ml is recorded.\n")
     assert "nothing changed" in run(*debit)[1]
     assert run("refund", "ann", "2", "--reason", "Less", "--team", "ml")[0] == 0
     assert run("refund", "--call", "old", "--reason", "Bad")[0] == 0
+    assert "of 1.50 USD for cy" in run("refund", "--call", "other", "1.5", "--reason", "Poor")[1]
     assert run("refund", "bob", "1", "--reason", "Again")[0] == 2
     listed = json.loads(run("adjustments", "--format", "json")[1])["data"]
     assert [(row["kind"], row["team"], row["amount"]) for row in listed] == [
         ("debit", "ml", "7.00"),
         ("refund", "ml", "2.00"),
         ("refund", None, "9.00"),
+        ("refund", "ml", "1.50"),
     ]
     assert listed[0]["made_by"].endswith("(command line)")
     assert ",'=Rent," in run("adjustments", "--caller", "ann", "--format", "csv")[1]
@@ -140,3 +143,29 @@ def test_the_command_refunds_debits_and_lists(database, run):
         "VALUES ('forged', 'refund', 'bob', '1970-01-01', '', '', '', 0, 1000000000, 0, 'old')"
     )
     assert "bob: the refunds of old exceed its charge by 1.00" in run("verify")[1]
+
+
+async def test_a_debit_goes_to_no_team_that_is_misspelt_or_in_doubt(sqlite):
+    keys = [*KEYS, {"name": "cy", "key": "cy", "team": "web"}]
+    async with sqlite.gateway(SimulatedServer(answer=TEN), keys=keys) as test:
+        await test.chat()
+        assert (await adjust(test, "debit", caller="cy", amount=1)).json()["team"] == "web"
+        assert (await adjust(test, "debit", caller="ann", amount=1, team="mll")).status_code == 400
+    moved = [KEYS[0] | {"team": "web"}, KEYS[1]]
+    async with sqlite.gateway(SimulatedServer(answer=TEN), keys=moved) as test:
+        assert "'ml' and 'web'" in (await adjust(test, "debit", caller="ann", amount=1)).text
+        assert (await test.get("/v1/wallet/balance", "ops", caller="ann"))["team"] == "ml"
+        assert (await test.get("/v1/wallet/balance"))["team"] == "web"
+        assert (await adjust(test, "debit", caller="ann", amount=1, team="web")).status_code == 201
+        assert (await adjust(test, "debit", caller="cy", amount=2)).json()["team"] == "web"
+
+
+async def test_a_402_does_not_send_a_member_to_next_month_for_what_is_only_reserved_or_needs_a_lower_n(sqlite):
+    server = SimulatedServer(answer=Answer(TEN, hold=(hold := asyncio.Event())))
+    async with sqlite.gateway(server, keys=KEYS, teams={"ml": {"monthly_budget": 20}}) as test:
+        running = asyncio.create_task(test.chat())
+        await until(lambda: server.active)
+        assert "try again when those calls have ended" in (await test.chat(max_tokens=1)).text
+        hold.set()
+        await running
+        assert (await test.chat(max_tokens=1, n=11)).json()["error"]["param"] == "n"

@@ -42,6 +42,13 @@ def test_a_backends_own_price_beats_a_glob_and_then_the_models():
     assert costs == [money.ONE, 3 * money.ONE, 2 * money.ONE]
 
 
+def test_a_globs_price_for_tokens_does_not_cover_images():
+    prices = {"flux": {"image": 3}, "gpt-image": {"input": 1, "output": 1}, "*": {"input": 1, "output": 1}}
+    pricing = Ledger(prices=prices, backends={"a": {"prices": {"*": {"input": 2, "output": 2}}}}).pricing
+    assert pricing.rate("flux", backend="a", unit="image").cost(Usage(0, 0), 2) == 6 * money.ONE
+    assert [pricing.rate(model, unit="image") is None for model in ("gpt-image", "other")] == [False, True]
+
+
 async def test_a_call_reserves_for_the_dearest_backend_and_pays_the_one_that_served(database):
     cheap, dear = SimulatedServer(answer=LONG), (SimulatedServer(answer=LONG), {"overflow_after": 0})
     async with database.gateway(cheap, dear, monthly_budget=40, backends={"b": per_token(4)}) as test:

@@ -12,11 +12,12 @@ _SECRET_NAME = re.compile(
 _HARMLESS_NAME = re.compile(r"(?i)((bos|eos|pad|unk|stop|per)[-_]token|cache_key|^--(no|use|enable|disable)-.*)$")
 # What people give to a server that checks no key.
 _PLACEHOLDER = re.compile(r"(?i)none|empty|dummy|ollama|lm-?studio|(sk-)?(not|no[-_]key)[-_](needed|required)")
-_VALUE = r"""(?P<secret>(?<=')[^']+(?=')|(?<=")[^"]+(?=")|[^\s"'&;,]+)"""
+_VALUE = r"""(?P<secret>(?<=')[^']+(?=')|(?<=")[^"]+(?=")|[^\s"'&;]*[^\s"'&;,])"""
 _IN_TEXT = [
     re.compile(pattern)
     for pattern in (
         r"://[^\s/:@]*:(?!\d+/)(?P<secret>\S+)@",
+        r"\b(?:postgres|postgresql|rediss?)://[^\s/:@]*:(?P<secret>\S+)@",
         r"https?://(?P<secret>[^\s/:@]+)@",
         r"\b(?:Bearer|Basic) +(?P<secret>[\w.~+/=-]{8,})",
         r"[?&](?:code|sig|auth)=(?P<secret>[^\s&]+)",
@@ -40,18 +41,23 @@ class Secrets:
         """For each variable that was made, the setting that has its value."""
         self._names: dict[str, str] = {}
 
-    def hide(self, text: str, label: str, path: str) -> str:
-        """For text that is wholly a secret. Equal secrets get one variable."""
+    def hide(self, text: str, label: str, path: str, *, apart: bool = False) -> str:
+        """For text that is wholly a secret. Equal secrets get one variable, unless this one must be kept `apart`."""
         if has_variable(text):
             parts = re.split(r"(\0[^\0]*\0)", text)
             plain = r"\0.*|\W*|Bearer |Basic |sk-"
-            return "".join(part if re.fullmatch(plain, part) else self.hide(part, label, path) for part in parts)
-        if text and text not in self._names:
+            return "".join(
+                part if re.fullmatch(plain, part) else self.hide(part, label, path, apart=apart) for part in parts
+            )
+        if not text:
+            return text
+        if apart or (name := self._names.get(text)) is None:
             stem = "LLMGATE_" + "_".join(re.findall(r"[A-Z0-9]+", label.upper()))
             names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
-            self._names[text] = next(name for name in names if name not in self.origins)
-            self.origins[self._names[text]] = path
-        return text and variable(self._names[text])
+            name = next(name for name in names if name not in self.origins)
+            self.origins[name] = path
+            self._names.setdefault(text, name)
+        return variable(name)
 
     def hide_key(self, text: str, label: str, path: str) -> str:
         return text if _PLACEHOLDER.fullmatch(text) else self.hide(text, label, path)
@@ -76,7 +82,8 @@ class Secrets:
             return {key: self.hide_in_data(value, label, f"{path}.{key}", key) for key, value in data.items()}
         if isinstance(data, list):
             return [self.hide_in_data(value, label, path, name) for value in data]
-        return self.hide_within(data, label, path, name) if isinstance(data, str) else data
+        is_text = isinstance(data, str) or (type(data) is int and is_secret_name(name))
+        return self.hide_within(str(data), label, path, name) if is_text else data
 
     def hide_known(self, data: Any) -> Any:
         """Replaces secrets that were found in one place wherever else they are."""

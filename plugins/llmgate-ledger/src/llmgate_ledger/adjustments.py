@@ -17,7 +17,7 @@ from llmgate_ledger.formats import Table
 from llmgate_ledger.names import LONGEST_NAME, storable
 from llmgate_ledger.reports import days_of, paged, total
 from llmgate_ledger.tables import accounts as account_rows
-from llmgate_ledger.tables import entries, shares, tags
+from llmgate_ledger.tables import entries, shares, tags, team_months
 
 Kind: TypeAlias = Literal["refund", "debit"]
 
@@ -85,6 +85,8 @@ def make(
         message = f"Spending can add up to at most {money.show(money.LARGEST_TOTAL)}."
         raise GatewayError(409, message, code="account_full", param="amount")
     payer.charge(charge, month)
+    if not asked.call and asked.team is None:
+        payer.account.team = team  # It may never call, and its key may be revoked.
     accounts.save(connection, locked)
 
     row |= {"id": entry_id, "kind": asked.kind, "at": now, "amount": -charge, "waived": 0}
@@ -123,13 +125,19 @@ def _like_call(connection: Connection, asked: Adjustment) -> dict[str, Any]:
 
 def _for_caller(connection: Connection, asked: Adjustment, listed: Sequence[Caller], day: str) -> dict[str, Any]:
     teams = {storable(caller.team or "") for caller in listed}
-    teams = teams or set(connection.scalars(select(account_rows.c.team).filter_by(caller=asked.caller)))
+    latest = connection.scalars(select(account_rows.c.team).filter_by(caller=asked.caller))
+    teams |= set(filter(None, latest) if teams else latest)  # A person who signs in may have left its keys' team.
     if not teams:  # An entry cannot be taken back, so a misspelt name must not get one.
         message = f"No key and no account is named {asked.caller!r}."
         raise GatewayError(404, message, code="caller_not_found", param="caller")
     if asked.team is None and len(teams) > 1:
-        raise invalid(f"The keys of {asked.caller!r} are in several teams, so name a `team`.", "team")
-    team = teams.pop() if asked.team is None else asked.team
+        found = " and ".join(map(repr, sorted(teams)))
+        raise invalid(
+            f"The keys and calls of {asked.caller!r} are in several teams, {found}, so name a `team`.", "team"
+        )
+    team = next(iter(teams)) if asked.team is None else asked.team
+    if team and team not in teams and not connection.scalar(select(team_months.c.team).filter_by(team=team).limit(1)):
+        raise invalid(f"{asked.caller!r} is not in the team {team!r}, and that team has made no call.", "team")
     return {"caller": asked.caller, "team": team, "day": day, "path": "", "model": "", "outcome": ""}
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import getpass
 import io
+import re
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -109,7 +110,7 @@ class Actions:
 
     def balances(self) -> None:
         """List each caller's balance, and what is left of its budgets."""
-        listed = {storable(caller.name): caller for caller in reversed(asyncio.run(self._gateway.callers()))}
+        listed = asyncio.run(self._gateway.callers())
         with self._database.reading() as connection:
             self._print(wallets.balances(connection, self._ledger.policies, listed))
 
@@ -140,6 +141,9 @@ class Actions:
 
     def refund(self) -> None:
         """Give back a call's charge, or part of what a caller has spent this month."""
+        options = self._options
+        if options.call and options.amount is None and re.fullmatch(r"[\d.]+", options.caller or ""):
+            options.caller, options.amount = None, options.caller
         self._adjust("refund")
 
     def debit(self) -> None:
@@ -169,7 +173,8 @@ class Actions:
         with self._database.writing() as connection:
             entry, is_new = adjustments.make(connection, asked, _operator(), listed)
         what = f"{kind.capitalize()} {entry['id']} of {entry['amount']} {self._ledger.pricing.currency}"
-        print(f"{what} for {entry['caller']} {'is recorded' if is_new else 'was recorded before, so nothing changed'}.")
+        whose = entry["caller"] + (f" in the team {entry['team']}" if entry["team"] else "")
+        print(f"{what} for {whose} {'is recorded' if is_new else 'was recorded before, so nothing changed'}.")
 
     def _change_top_up(self, change: Callable[[Connection], top_ups.TopUp]) -> None:
         with self._database.writing() as connection:

@@ -50,8 +50,7 @@ class Pricing:
     def rate(self, *names: str, backend: str | None = None, unit: Unit = "") -> Rate | None:
         """For the model of these names. A backend's own price wins."""
         tables = chain(() if backend is None else matching(self.backends, backend), [self.models])
-        found = next((rates for table in tables for rates in matching(table, *names)), None)
-        return found.get(unit) if found else None
+        return next((rates[unit] for table in tables for rates in matching(table, *names) if unit in rates), None)
 
     def highest_rate(self, pool: Pool, model: str, unit: Unit = "") -> Rate | None:
         """It covers every backend that has the model and a price for it."""
@@ -102,7 +101,10 @@ def only_model(backends: Iterable[Backend]) -> str:
 
 
 def _rates(prices: Mapping[str, Price], where: str) -> dict[str, dict[Unit, Rate]]:
-    return {model: rates_of(price, f"{where}.{model}") for model, price in prices.items()}
+    return {
+        model: rates_of(price, f"{where}.{model}", for_one_model=set(model).isdisjoint("*?["))
+        for model, price in prices.items()
+    }
 
 
 def _budget(options: CallerOptions | TeamOptions, where: str) -> int | None:

@@ -48,15 +48,20 @@ def highest(rates: Iterable[Rate | None]) -> Rate | None:
     return Rate(*map(max, zip(*parts, strict=True))) if parts else None
 
 
-def rates_of(price: Price, where: str) -> dict[Unit, Rate]:
-    """For each kind of call that the price covers. A price for images alone must not make a chat free."""
+def rates_of(price: Price, where: str, *, for_one_model: bool) -> dict[Unit, Rate]:
+    """For each kind of call that the price covers.
+
+    A price for images alone must not make a chat free, nor a glob's price for tokens make images almost free.
+    """
     given = {
         name: money.parse(value, f"{where}.{name}", may_be_zero=True)
         for name, value in structs.asdict(price).items()
         if value is not None
     }
     tokens = Rate(given.get("input", 0), given.get("cached_input", given.get("input", 0)), given.get("output", 0))
-    rates = dict.fromkeys(UNITS, tokens) if "input" in given and "output" in given else {}
+    rates = (
+        dict.fromkeys(UNITS if for_one_model else UNITS[:1], tokens) if "input" in given and "output" in given else {}
+    )
     for unit in UNITS:
         if unit in given:
             rates[unit] = structs.replace(tokens, unit=given[unit] * (1 if unit == "character" else MILLION))

@@ -20,10 +20,14 @@ def out_of_funds(call: Call, media: Media, request: FundsRequest, limit: Limit, 
         code, remedy = "budget_exceeded", "wait for next month"
     if limit.reserved:
         funds += f", of which running calls have reserved {show(limit.reserved)}"
+        if request.tokens_for(limit.funds) is not None:
+            remedy = "try again when those calls have ended"
 
     field = _cap_field(call) if request.per_token else _MEDIA_FIELDS.get(media.unit)
     if request.per_token and request.cost(1) <= limit.free:
         advice = f"Lower `{field}` to {request.affordable(limit.free)}, or {remedy}."
+    elif request.per_token and call.choices > 1 and request.cost(1) <= limit.free * call.choices:
+        field, advice = "n", f"Lower `n`, or {remedy}."
     elif request.per_token:
         advice = f"No `{field}` is low enough, so {remedy}."
     elif field and media.quantity > 1:

@@ -99,7 +99,8 @@ class Reservation:
         if not model:
             raise invalid("Name a `model`, so that the call has a price.", "model", code="no_price")
         if rate is None:
-            message = f"The model {model!r} has no price, so a caller with a balance or a budget cannot use it."
+            kind = f" for each {self._media.unit}" if self._media.unit else ""
+            message = f"The model {model!r} has no price{kind}, so a caller with a balance or a budget cannot use it."
             raise GatewayError(403, message, code="no_price", param="model")
         estimate, stated = call.estimate(1), call.max_tokens
         answers = estimate.completion_tokens // (stated or 1)

@@ -56,7 +56,7 @@ class Routes:
 
     async def _balance(self, request: Request) -> Response:
         name = _target_caller(request) or request.user.name
-        caller = request.user if name == request.user.name else next(iter(await request.app.callers(name)), None)
+        caller = request.user if name == request.user.name else await request.app.callers(name)
         asked = {storable(name): caller}
         [wallet] = await self._service().read(lambda connection: wallets.wallets(connection, self._policies, asked))
         return JSONResponse(wallet | {"currency": self._pricing.currency}, headers=_PRIVATE)

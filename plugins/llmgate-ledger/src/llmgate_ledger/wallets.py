@@ -1,29 +1,32 @@
 """What each caller has left, as the wallet route and `balances` show it."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from sqlalchemy import Connection, select
 
 from llmgate import Caller
 from llmgate_ledger import accounts, money, tables
-from llmgate_ledger.accounts import Totals
+from llmgate_ledger.accounts import Account, Totals
 from llmgate_ledger.entries import month_of
 from llmgate_ledger.formats import Table
-from llmgate_ledger.pricing import Policies
+from llmgate_ledger.names import storable
+from llmgate_ledger.pricing import Policies, Policy
 from llmgate_ledger.reports import paged, total
 
 _FIGURES = ["balance", "spent", "reserved", "waived", "budget_left", "team_budget_left"]
 
 
-def wallets(connection: Connection, policies: Policies, callers: Mapping[str, Caller | None]) -> list[dict[str, Any]]:
-    """A caller that is None has the team and the authenticator's budget of its latest call."""
+def wallets(
+    connection: Connection, policies: Policies, callers: Mapping[str, Caller | Sequence[Caller]]
+) -> list[dict[str, Any]]:
+    """Each name comes with the caller who asks, or else with what the authenticators list under it."""
     month = month_of(time.time())
     found = accounts.read_callers(connection, callers, [month])
     policy_of = {
-        name: policies.of(caller) if caller else policies.of_name(name, found[name].team, found[name].given_budget)
-        for name, caller in callers.items()
+        name: policies.of(known) if isinstance(known, Caller) else _latest_policy(policies, name, found[name], known)
+        for name, known in callers.items()
     }
     totals = Totals(found, accounts.read_teams(connection, {policy.team for policy in policy_of.values()}, [month]))
     described = []
@@ -49,18 +52,27 @@ def wallets(connection: Connection, policies: Policies, callers: Mapping[str, Ca
     return described
 
 
-def balances(connection: Connection, policies: Policies, listed: Mapping[str, Caller]) -> Table:
+def balances(connection: Connection, policies: Policies, callers: Sequence[Caller]) -> Table:
+    listed: dict[str, list[Caller]] = {}
+    for caller in callers:
+        listed.setdefault(storable(caller.name), []).append(caller)
     names = tables.accounts.c.caller
     waived = select(total(tables.entries.c.waived)).where(tables.entries.c.caller == names).scalar_subquery()
 
     def rows() -> Iterator[list[Any]]:
         for page in paged(connection, select(names, waived).order_by(names)):
-            described = wallets(connection, policies, {name: listed.get(name) for name, _ in page})
+            described = wallets(connection, policies, {name: listed.get(name, ()) for name, _ in page})
             for wallet, (name, amount) in zip(described, page, strict=True):
                 wallet["waived"] = money.show(amount)
                 yield [name, wallet["team"], *(wallet[figure] for figure in _FIGURES)]
 
     return Table(["caller", "team"], _FIGURES, rows())
+
+
+def _latest_policy(policies: Policies, name: str, account: Account, keys: Sequence[Caller]) -> Policy:
+    """That of a key in the team of its latest call, or else what that call had."""
+    key = next((key for key in keys if account.team in ("", storable(key.team or ""))), None)
+    return policies.of(key) if key else policies.of_name(name, account.team, account.given_budget)
 
 
 def _shown(amount: int | None) -> str | None:

@@ -23,15 +23,15 @@ def connection(
 ) -> Table:
     """A backend's options. `defined` has the variables that the file itself sets."""
     provider, base, key = PROVIDERS[prefix], params["api_base"] or params["base_url"], params["api_key"]
-    url_variable = f"{provider.stem}_API_BASE"
+    url_variable = (
+        f"{provider.stem}_BASE_URL" if f"{provider.stem}_BASE_URL" in defined else f"{provider.stem}_API_BASE"
+    )
     if url := base.text():
         url = secrets.hide_within(url.strip(), label, base.path)
     elif provider.url is None or url_variable in defined:
         url = variable(url_variable)
-    elif provider.self_hosted or prefix == "openai":  # For these, people often do set the variable.
-        url = variable(url_variable, provider.url)
-    else:
-        url = provider.url
+    else:  # The variable may name a private proxy, which must not be passed over.
+        url = provider.url if has_variable(provider.url) else variable(url_variable, provider.url)
     if api_key := key.text():
         api_key = secrets.hide_key(api_key, f"{label} api key", key.path)
     else:
@@ -64,6 +64,10 @@ def _azure(url: str, model: str, params: Setting) -> tuple[str, Table | None]:
     if "*" in model or has_variable(model):
         params["api_version"].change("llmgate calls Azure's v1 API for this entry, and that takes no version.")
         return url, None
+    if has_variable(version):
+        params["api_version"].change(
+            "The variable must hold a dated version. For Azure's v1 API, remove it and import again."
+        )
     if "/openai/deployments/" not in url:
         if is_variable(url):
             params["api_base"].change("A path is added to this variable, so its value should not end with a slash.")

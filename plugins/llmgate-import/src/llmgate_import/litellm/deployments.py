@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from decimal import Decimal
+from urllib.parse import unquote
 
 from llmgate_import import urls
 from llmgate_import.litellm import providers
@@ -29,6 +30,27 @@ _PER_MILLION = {
     "output_cost_per_token": "output",
     "input_cost_per_character": "character",
 }
+_ONLY_ON_OLLAMAS_ROUTES = (
+    *(
+        "num_ctx",
+        "num_predict",
+        "keep_alive",
+        "think",
+        "top_k",
+        "min_p",
+        "typical_p",
+        "repeat_penalty",
+        "repeat_last_n",
+    ),
+)
+_OLLAMAS_ROUTES = (
+    "Ollama reads it only on its own routes, and llmgate sends other clients' calls to the routes that they used. "
+    "Set it in a Modelfile or in Ollama's environment. For `think`, use `reasoning_effort`."
+)
+_BASE_URL = (
+    "LiteLLM also reads OPENAI_BASE_URL and ANTHROPIC_BASE_URL from its environment. If you set either there, set "
+    "OPENAI_API_BASE or ANTHROPIC_API_BASE for llmgate. Otherwise those models' calls go to the public APIs."
+)
 _NO_PROVIDER = (
     "llmgate has no backend for this provider, or the name has no provider's prefix. "
     "If it has an OpenAI-compatible URL, add that as a backend."
@@ -74,6 +96,14 @@ def _deployment(entry: Setting, file: Setting, result: Result) -> Deployment | N
     if prefix in ("openai", "azure") and (plain := re.sub(r"^(responses|o_series|gpt5_series)/", "", model)) != model:
         model = plain
         params["model"].change("The part of the name that picks an API is dropped. The client's route picks it.")
+    base = (params["api_base"] or params["base_url"]).text() or ""
+    if prefix == "azure" and "*" not in model and (named := re.search(r"/openai/deployments/([^/?]+)", base)):
+        model = unquote(named[1])  # LiteLLM calls this deployment, whatever `model` says.
+    if prefix in ("openai", "anthropic") and not base and _BASE_URL not in result.notes:
+        result.notes.append(_BASE_URL)
+    if providers.PROVIDERS[prefix].kind == "ollama":
+        for field in _ONLY_ON_OLLAMAS_ROUTES:
+            params[field].change(_OLLAMAS_ROUTES)
     options = connection(prefix, model, params, name, result.secrets, file["environment_variables"].fields)
     if reason := urls.problem(options["url"]):
         entry.lose(reason)

@@ -16,7 +16,7 @@ def add_keys(general: Setting, defined: Setting, result: Result) -> None:
     master, database = general["master_key"], general["database_url"]
     url = _database_url(database, result)
     if key := master.text():
-        key = result.secrets.hide(key, "master key", master.path)
+        key = result.secrets.hide(key, "master key", master.path, apart=True)
     elif master or url or defined["LITELLM_MASTER_KEY"] or any(general[name].value for name in _OTHER_SIGN_INS):
         key = variable("LITELLM_MASTER_KEY")  # Where LiteLLM looks, if its file has none.
     else:

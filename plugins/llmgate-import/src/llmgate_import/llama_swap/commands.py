@@ -11,6 +11,7 @@ from llmgate_import.variables import is_variable
 _POSIX = re.compile(r"""'(?P<plain>[^']*)'|"(?P<quoted>(?:\\.|[^"\\])*)"|\\(?P<escaped>.)|[^\s'"\\]+""", re.DOTALL)
 _WINDOWS = re.compile(r'"(?P<quoted>(?:\\"|[^"])*)"|\\(?P<escaped>")|[^\s"]')
 _WINDOWS_SIGN = re.compile(r"""(?i)^\s*("[^"]*|\S*)\.(exe|bat|cmd)\b|(^|[\s"=])([a-z]:|\.{1,2})\\\w""")
+_TAKES_SEVERAL_KEYS = "--api-key"  # In vLLM.
 
 
 def words(setting: Setting, label: str, secrets: Secrets) -> list[str] | None:
@@ -19,9 +20,10 @@ def words(setting: Setting, label: str, secrets: Secrets) -> list[str] | None:
     found = _split("\n".join(re.sub(r"\\\s*$", " ", line) for line in lines))
     if found is None:
         return None
-    hidden = []
+    hidden, flag = [], ""
     for before, word in zip(["", *found], found, strict=False):
-        flag = before if re.fullmatch(r"-[\w-]+", before) and not word.startswith("--") else ""
+        if flag != _TAKES_SEVERAL_KEYS or word.startswith("-"):
+            flag = before if re.fullmatch(r"-[\w-]+", before) and not word.startswith("--") else ""
         if is_variable(word) and before and not flag and "\0LLMGATE_" not in word:
             setting.change("A variable is now always one word of the command, even if its value has spaces.")
         hidden.append(hide_assignment(word, label, setting.path, secrets, flag))
@@ -30,7 +32,9 @@ def words(setting: Setting, label: str, secrets: Secrets) -> list[str] | None:
 
 def hide_assignment(word: str, label: str, path: str, secrets: Secrets, flag: str = "") -> str:
     """The value in `NAME=value` runs to the end of the word, whatever it holds."""
-    if (found := re.fullmatch(r"([\w-]+)=(\S+)", word)) and flag in ("", "-e", "--env"):
+    sets_variable = flag in ("-e", "--env")
+    found = re.fullmatch(r"(?s)([\w-]+)=(.+)" if sets_variable else r"([\w-]+)=(\S+)", word)
+    if found and (sets_variable or not flag):
         return f"{found[1]}={secrets.hide_within(found[2], label, path, found[1])}"
     hidden = secrets.hide_within(word, label, path, flag)
     return hidden if hidden != word or not found else hide_assignment(word, label, path, secrets)

@@ -143,11 +143,13 @@ def _add_selectors(selectors: Setting, names: dict[str, str], aliases: dict[str,
 
 
 def _add_keys(section: Setting, result: Result) -> None:
-    entries = filter(None, section.entries or [section])
-    keys = [result.secrets.hide(text, "client key", entry.path) for entry in entries if (text := entry.text())]
+    paths: dict[str, str] = {}
+    for entry in filter(None, section.entries or [section]):
+        paths.setdefault(entry.text() or "", entry.path)
+    keys = [result.secrets.hide(text, "client key", path, apart=True) for text, path in paths.items() if text]
     if section and not keys:
         keys = [variable("LLMGATE_CLIENT_KEY")]  # Malformed keys still show that the gateway should not be open.
-    named = [{"name": f"key-{number}", "key": key} for number, key in enumerate(dict.fromkeys(keys), 1)]
+    named = [{"name": f"key-{number}", "key": key} for number, key in enumerate(keys, 1)]
     result.put("auth", "keys", value=named)
     section.change("These keys can call models. To unload servers or see the status, give one `admin = true`.")
     if not keys:

@@ -14,7 +14,7 @@ ANSWER_TOOL = "llmgate_answer"
 
 _READ = frozenset(
     {"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "stop", "n"}
-    | {"temperature", "top_p", "top_k"}
+    | {"temperature", "top_p", "top_k", "thinking"}
 )
 _REFUSED = frozenset(
     {"logprobs", "top_logprobs", "logit_bias", "audio", "web_search_options", "functions", "function_call", "grammar"}
@@ -36,13 +36,18 @@ def write(hub: Hub, terms: Terms, *, stream: bool, cap: int, cache_marks: bool) 
     conversation, request = Conversation(hub, terms), _tools(hub, terms)
     hub.place = "response_format"
     request |= _format(fields.get("response_format") or {"type": "text"}, request, terms)
-    hub.place = "reasoning_effort"
-    if (effort := fields.get("reasoning_effort", "none")) != "none":
+    own, effort = fields.get("thinking"), fields.get("reasoning_effort", "none")
+    hub.place = "thinking" if own else "reasoning_effort"
+    if own and effort != "none":
+        terms.leave_out("reasoning_effort")
+    if own["type"] != "disabled" if own else effort != "none":
         forced = request.get("tool_choice", {}).get("type") in ("any", "tool")
         if forced or hub.continues or lacks_signed_thinking(conversation.messages):
-            terms.leave_out("reasoning_effort")
-        else:
+            terms.leave_out(hub.place)
+        elif not own:
             request |= _thinking(effort, request.get("output_config", {}), cap, terms)
+        elif terms.keeps("thinking", value=(own, cap)):
+            request["thinking"] = own
     request |= _sampling(fields, terms, thinks="thinking" in request)
     if cache_marks:
         conversation.add_cache_marks(request.get("tools", []))
