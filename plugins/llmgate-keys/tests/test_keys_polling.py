@@ -92,7 +92,7 @@ async def test_a_call_runs_the_same_lines_with_ten_thousand_keys_as_with_ten(sql
             before = sys.gettrace()
             sys.settrace(trace)
             try:
-                callers = [plugin.authenticate(call), *await plugin.callers("ann")]
+                callers = [plugin.authenticate(call), *await plugin.callers("ann", test.gateway)]
             finally:
                 sys.settrace(before)
             assert [caller.name for caller in callers] == ["ann", "ann"]

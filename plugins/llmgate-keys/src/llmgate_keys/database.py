@@ -60,22 +60,21 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        self.engine.dispose()
+        self.engine.pool.dispose()
 
     @contextlib.contextmanager
     def _connection(self, *, prepare: bool = True) -> Iterator[Connection]:
         try:
             with self.engine.connect() as connection:
-                try:
-                    if prepare and not self._prepared:
-                        self._prepare(connection)
-                    yield connection
-                finally:
-                    if self._closed:  # It outlasted the pool that it would go back to.
-                        connection.invalidate()
+                if prepare and not self._prepared:
+                    self._prepare(connection)
+                yield connection
         except (SQLAlchemyError, OSError) as error:
             self._prepared = False  # It may come back empty.
             raise self._translated(getattr(error, "orig", None) or error) from None
+        finally:
+            if self._closed:  # The connection went back to the pool after that was emptied.
+                self.close()
 
     def _translated(self, error: BaseException) -> Exception:
         cause = self.location.redact(str(error)).partition("\n")[0].rstrip(".")

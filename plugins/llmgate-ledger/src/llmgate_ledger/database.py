@@ -56,22 +56,21 @@ class Database:
 
     def close(self) -> None:
         self._closed = True
-        self._engine.dispose()
+        self._engine.pool.dispose()
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
         try:
             with self._engine.connect() as connection:
-                try:
-                    if not self._prepared:
-                        self._prepare(connection)
-                    yield connection
-                finally:
-                    if self._closed:  # It outlasted the pool that it would go back to.
-                        connection.invalidate()
+                if not self._prepared:
+                    self._prepare(connection)
+                yield connection
         except SQLAlchemyError as error:
             self._prepared = False  # It may come back empty.
             raise self._translate_error(getattr(error, "orig", None) or error) from None
+        finally:
+            if self._closed:  # The connection went back to the pool after that was emptied.
+                self.close()
 
     def _translate_error(self, error: BaseException) -> Exception:
         cause = self.location.redact(str(error)).partition("\n")[0].rstrip(".")
