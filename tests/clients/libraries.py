@@ -57,7 +57,9 @@ async def openai_chat(url, tools):
 async def openai_responses(url, tools):
     async def streamed(**fields):
         async with sdk.responses.stream(**fields) as stream:
-            return await stream.get_final_response()
+            last = [event async for event in stream][-1]
+            # The helper has no final response for an answer that reached its cap.
+            return last.response if last.type == "response.incomplete" else await stream.get_final_response()
 
     async def answer(ask):
         fields = {"model": MODEL, "max_output_tokens": CAP, "input": [ASKED], **GREEDY}

@@ -85,7 +85,7 @@ async def test_the_status_page_is_live_when_mounted_and_keeps_names_as_text(brow
     expect.set_options(timeout=30_000)
     async with mounted(gateway) as url, loopback_client(url, headers={"x-api-key": "web"}) as client:
         await page.goto(f"{url}/status")
-        for key, part, says in (("web", "#problem", "needs an admin's key"), ("ops", "#backends", "0 of 1 slots")):
+        for key, part, says in (("web", "#problem", "or an admin's key"), ("ops", "#backends", "0 of 1 slots")):
             await page.fill("#key", key)
             await page.keyboard.press("Enter")
             await expect(page.locator(part)).to_contain_text(says)

@@ -198,4 +198,6 @@ async def test_an_answer_that_the_cap_cut_is_incomplete(request, server, stream)
     async with fronting(request.getfixturevalue(server).url) as test:
         reply = await test.client.post("/v1/responses", json=body)
     response = chunks_of(reply.content)[-1]["response"] if stream else reply.json()
+    assert reply.headers["x-llmgate-translation"] == "native"
+    assert not stream or "event: response.incomplete\n" in reply.text
     assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": "max_output_tokens"})

@@ -111,9 +111,10 @@ async def test_a_start_that_takes_too_long_fails_its_calls_and_is_killed_if_it_m
     server = {"models": ["sim"], "command": command, "start_timeout": 1, "stop_timeout": 0.1, "restart_pause": 60}
     async with site.gateway(server | {"on_demand": True}) as test:
         assert (await test.chat()).status_code == 503
-        assert (await test.reaches("waiting to restart"))[
-            "error"
-        ] == "was not ready within 1 s (start_timeout): nothing answered on 127.0.0.1 at its {port}"
+        assert (await test.reaches("waiting to restart"))["error"] == (
+            "was not ready within 1 s (start_timeout): "
+            "nothing answered on 127.0.0.1 at its {port}, or at its url if it has one"
+        )
         assert site.processes() == []
 
 

@@ -40,7 +40,6 @@ READS = {
 READS["sglang"] = READS["vllm"] | {"/generate": (("max_new_tokens",), ("n",))}
 READS["openai"] = {path: READS["vllm"][path] for path in (CHAT, COMPLETIONS, RESPONSES)}
 HOLDERS = {"/generate": "sampling_params", "/api/chat": "options", "/api/generate": "options"}
-UNTRANSLATED = [{"use": "translate", "mode": "never"}]
 
 
 def spelled(rng, path):
@@ -129,7 +128,7 @@ class Reader(SimulatedServer):
         return {"choices": ends, "usage": usage}, events
 
 
-async def check_charges(test, path, count, made, least):
+async def check_charges(test, path, count, made):
     rng, served = random.Random(path), 0
     for _ in range(count):
         if (balance := (await test.wallet())[0]) < BALANCE:
@@ -140,13 +139,13 @@ async def check_charges(test, path, count, made, least):
         assert reply.status_code < 500 and not re.search(r'data: \{"error', reply.text), (body, reply.text)
         assert BALANCE - (await test.wallet())[0] == made() - before, (body, reply.text[:300])
         served += reply.is_success
-    assert served > least
+    assert served > count / 2
 
 
 @pytest.mark.parametrize(("kind", "path"), [(kind, path) for kind in READS for path in READS[kind]])
 async def test_on_every_kind_of_server_and_every_route(sqlite, kind, path):
-    async with sqlite.gateway(server := Reader(kind=kind, slots=8), prepaid=True, plugins=UNTRANSLATED) as test:
-        await check_charges(test, path, 40, lambda: server.made, 20)
+    async with sqlite.gateway(server := Reader(kind=kind, slots=8), prepaid=True) as test:
+        await check_charges(test, path, 40, lambda: server.made)
     assert sqlite.sql("SELECT sum(waived) FROM ledger_entries") == [(0,)]
 
 
@@ -161,17 +160,13 @@ def llama():
         yield server
 
 
-@pytest.mark.parametrize(
-    ("path", "plugins", "count"),
-    # Translation refuses more of the odd spellings, so it is sent more.
-    [*((path, UNTRANSLATED, 12) for path in READS["llama.cpp"]), (RESPONSES, [], 24)],
-)
-async def test_on_real_llama_cpp_by_its_own_counters(sqlite, llama, path, plugins, count):
-    async with sqlite.gateway(prepaid=True, plugins=plugins) as test:
+@pytest.mark.parametrize("path", READS["llama.cpp"])
+async def test_on_real_llama_cpp_by_its_own_counters(sqlite, llama, path):
+    async with sqlite.gateway(prepaid=True) as test:
         test.gateway.pool.remove(test.gateway.pool.get("a"))
         backend = test.gateway.pool.add(Backend(llama.url))
         await until(lambda: backend.slots == 6)
         before = counters(llama)["prompt_tokens_total"]
-        await check_charges(test, path, count, lambda: counters(llama)["tokens_predicted_total"], 6)
+        await check_charges(test, path, 12, lambda: counters(llama)["tokens_predicted_total"])
         ((_, read, cached),) = await test.usage("caller", "input_tokens", "cached_tokens")
     assert read - cached == counters(llama)["prompt_tokens_total"] - before

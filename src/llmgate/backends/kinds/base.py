@@ -77,6 +77,7 @@ class ServerKind:
     repeats_continued_text: ClassVar[bool] = False
     streams_tool_calls_well: ClassVar[bool] = True
     writes_whole_responses: ClassVar[bool] = True
+    marks_cut_responses: ClassVar[bool] = True
     writes_unique_ids: ClassVar[bool] = True
     writes_errors_in_dialect: ClassVar[bool] = True
     streams_usage_unasked: ClassVar[bool] = False

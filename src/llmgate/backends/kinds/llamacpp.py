@@ -29,12 +29,13 @@ class LlamaCpp(ServerKind):
     unsupported_fields = {"/v1/responses": ("conversation",)}
     loses = {
         "/v1/messages": LOST_IN_MESSAGES | _LOST | {"late_system", "thinking_off"},
-        "/v1/responses": LOST_IN_RESPONSES | _LOST | AGENTS_TOOLS | {"summarised_reasoning", "stored", "token_cap"},
+        "/v1/responses": LOST_IN_RESPONSES | _LOST | AGENTS_TOOLS | {"summarised_reasoning", "stored"},
     }
     ignored_tool_choices = ("function",)
     repeats_continued_text = True
     writes_whole_responses = False
     writes_errors_in_dialect = False
+    marks_cut_responses = False
     overflow_wordings = ("exceed_context_size", r"input \(\d+ tokens\) is too large to process")
     # It answers 500 for whatever its parsers and templates throw.
     bad_request_wordings = (

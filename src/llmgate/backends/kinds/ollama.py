@@ -32,13 +32,14 @@ class Ollama(ServerKind):
         "/v1/messages": LOST_IN_MESSAGES | {"late_system", "output_format", "tool_choice"},
         "/v1/responses": LOST_IN_RESPONSES
         | AGENTS_TOOLS
-        | {"developer_role", "plain_reasoning", "tool_choice", "stored", "token_cap"},
+        | {"developer_role", "plain_reasoning", "tool_choice", "stored"},
     }
     reasoning_field = "reasoning"
     ignored_tool_choices = ("none", "required", "function")
     streams_tool_calls_well = False  # Older versions give every call the index 0.
     writes_unique_ids = False  # A response has one of a million numbers.
     writes_errors_in_dialect = False
+    marks_cut_responses = False
     cuts_long_prompts = True
     overflow_wordings = ("input length exceeds (the |maximum )?context length",)
 

@@ -66,7 +66,9 @@ class Compat:
 
 def _response_repair(call: Call, kind: ServerKind) -> ResponsesRepair | None:
     lengthens = not kind.writes_unique_ids and call.get("store") is not False
-    return ResponsesRepair(call.requested_model, lengthens) if lengthens or not kind.writes_whole_responses else None
+    cap = None if kind.marks_cut_responses else call.max_tokens
+    needed = lengthens or cap or not kind.writes_whole_responses
+    return ResponsesRepair(call.requested_model, lengthens, cap) if needed else None
 
 
 def _without_unused_stream_options(call: Call) -> Call:
@@ -97,4 +99,7 @@ async def _repaired(
 async def _events(reply: Reply, repair: AnswerRepair) -> AsyncIterator[Event]:
     async for event in reply.events():
         data = event.json()
-        yield event.with_data(data) if data is not None and repair.repair_event(data) else event
+        if data is None or not repair.repair_event(data):
+            yield event
+        else:  # An event's name is its type, which may have changed.
+            yield Event.sse(data, data.get("type", event.name)) if event.name else event.with_data(data)

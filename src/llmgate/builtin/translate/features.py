@@ -50,7 +50,6 @@ def _of_responses(call: Call) -> Iterator[str | None]:
         yield _OF_TOOL.get(tool["type"], "hosted_tools")
     yield "output_format" if ((call.get("text") or {}).get("format") or {}).get("type", "text") != "text" else None
     yield "tool_choice" if call.get("tool_choice") not in (None, "auto", "required") else None
-    yield "token_cap" if call.get("max_output_tokens") else None
     yield "stored" if call.get("previous_response_id") or call.get("background") else None
     for number, item in enumerate(_listed(call.get("input")), bool(call.get("instructions"))):
         yield _OF_ITEM.get(kind := item.get("type", "message"))

@@ -101,7 +101,7 @@ def _deployment(entry: Setting, file: Setting, result: Result) -> Deployment | N
         model = unquote(named[1])  # LiteLLM calls this deployment, whatever `model` says.
     if prefix in ("openai", "anthropic") and not base and _BASE_URL not in result.notes:
         result.notes.append(_BASE_URL)
-    if providers.PROVIDERS[prefix].kind == "ollama":
+    if prefix in ("ollama", "ollama_chat"):
         for field in _ONLY_ON_OLLAMAS_ROUTES:
             params[field].change(_OLLAMAS_ROUTES)
     options = connection(prefix, model, params, name, result.secrets, file["environment_variables"].fields)
