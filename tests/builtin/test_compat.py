@@ -1,4 +1,5 @@
 import json
+import re
 
 import anthropic
 import pytest
@@ -69,3 +70,10 @@ async def test_errors_come_in_the_routes_own_shape(kind):
 
 async def test_it_keeps_the_contract():
     await check_plugin(Compat())
+
+
+async def test_a_kind_that_writes_its_errors_well_still_has_its_responses_repaired(monkeypatch):
+    monkeypatch.setattr("llmgate.backends.kinds.ollama.Ollama.writes_errors_in_dialect", True)
+    async with rig(SimulatedServer(kind="ollama")) as test:
+        reply = await test.client.post("/v1/responses", json={"model": "sim", "input": "Hello"})
+    assert re.search(r"_[0-9a-f]{24}$", reply.json()["id"].removeprefix("resp_"))

@@ -39,8 +39,9 @@ class Repair:
                 return call_next(call)
             call = with_tool_choice_met(call, kind.ignored_tool_choices)
             return call_next(call) if kind.streams_tool_calls_well else _repaired(call, call_next, ChatRepair(None))
-        if route.dialect in (ANTHROPIC, RESPONSES) and not kind.writes_errors_in_dialect:
-            return _repaired(call, call_next, _response_repair(call, kind) if route.operation is RESPONSE else None)
+        repair = _response_repair(call, kind) if route.operation is RESPONSE else None
+        if repair or (route.dialect in (ANTHROPIC, RESPONSES) and not kind.writes_errors_in_dialect):
+            return _repaired(call, call_next, repair)
         return call_next(call)
 
 
