@@ -18,7 +18,7 @@ from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.specs import Stage, hookimpl
 from llmgate.protocol.blocks import Block
 from llmgate.protocol.messages import Message
-from llmgate.record import Attempt, Record, Usage
+from llmgate.record import Attempt, Record, Usage, Wait
 from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
 from llmgate.server.middleware import GatewayMiddleware
@@ -35,6 +35,6 @@ __all__ = [
     "Headers", "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
     "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply",
     "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Team", "Transport", "UpstreamRequest",
-    "UpstreamResponse", "Usage", "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable",
+    "UpstreamResponse", "Usage", "Wait", "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable",
     "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

@@ -136,6 +136,11 @@ class Call(Struct, frozen=True, eq=False):
     client: Client
     shared: dict[str, Any] = {}
     """Scratch space that every copy of this call shares."""
+    error_texts: dict[int | None, str] = {}
+    """What the backend said of each failed attempt, by its index, and under None what the client was told.
+
+    These may quote the prompt, so they are not in the record.
+    """
     caller: Caller = ANONYMOUS
     body: Body = Body()
     model: str = ""

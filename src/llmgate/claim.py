@@ -119,6 +119,9 @@ class Claim(Struct, kw_only=True):
     """The rest of a call that has started is held to no queue or wait limit."""
     avoid: frozenset[str] = frozenset()
     group: Group | None = None
+    waits_for: str = ""
+    """`admit` writes this and `wait_detail` when the dispatch has to wait."""
+    wait_detail: str = ""
 
     def copy(self) -> "Claim":
         return replace(self, savings=self.savings.copy(), reasons=self.reasons.copy())

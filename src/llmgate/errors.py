@@ -147,6 +147,8 @@ class BackendError(GatewayError):
         self.by_caller &= failure in (Failure.REJECTED, Failure.OVERFLOW)
         self.body = body
         self.backend = backend
+        self.withheld = ""
+        """The backend's words, where they may name addresses and so are only for admins."""
 
 
 def invalid(message: str, param: str | None = None, *, code: str = "invalid_request") -> GatewayError:

@@ -63,6 +63,8 @@ class Gateway:
         self.pool = Pool()
         self.waiting: set[Call] = set()
         """The dispatches that are in `admit`, with no lease yet."""
+        self.in_progress: dict[str, Call] = {}
+        """The calls that have not ended, by id, each as it was before its body was read."""
         snapshot = Snapshot(load_plugins(plugins, self.directory), make_settings(settings), self)
         self._runner = Runner(self, snapshot, make_backends(backends, self.directory))
         self._completed: Callable[[dict[str, Any]], dict[str, Any]] = dict
@@ -112,6 +114,10 @@ class Gateway:
     def lists_every_caller(self) -> bool:
         """False if an authenticator, such as a login, admits callers that it cannot list."""
         return set(self.providers("authenticate")) <= set(self.providers("callers"))
+
+    def is_admin(self, caller: Caller) -> bool:
+        """Whether a caller may read others' prompts and errors. If only local clients are served, they all may."""
+        return caller.admin or (caller is ANONYMOUS and not (self.settings.open or self.providers("authenticate")))
 
     @property
     def chain(self) -> dict[str, list[str]]:
@@ -239,6 +245,14 @@ class Gateway:
         """What each plugin reports, by its name."""
         found = await self._runner.snapshot.chain.reports("status")
         return {name: {"error": _RAISED} if isinstance(said, Exception) else said for name, said in found.items()}
+
+    async def account(self, call: Call) -> dict[str, list[Any]]:
+        """What the plugins tell a call's caller about itself. `missing` names those that could not."""
+        joined: dict[str, list[Any]] = {"allowances": [], "usage": [], "calls": [], "missing": []}
+        for plugin, said in (await self._runner.snapshot.chain.reports("account", call)).items():
+            for name, rows in (said if isinstance(said, Mapping) else {"missing": [plugin]}).items():
+                joined.setdefault(name, []).extend(rows)
+        return joined
 
     async def check(self) -> list[str]:
         """Warnings about the configuration."""

@@ -7,7 +7,7 @@ import inspect
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from time import monotonic
+from time import monotonic, time
 
 from msgspec.structs import replace
 
@@ -17,6 +17,7 @@ from llmgate.concurrency import BackgroundTasks
 from llmgate.errors import BackendError, GatewayError, PluginError, Retry, UnknownModelError
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.chain import Chain, awaited
+from llmgate.record import Wait
 from llmgate.reply import Reply
 from llmgate.request import Requester, refuse_unserved_vote, with_body
 
@@ -29,7 +30,8 @@ KNOWN_CALLER = "llmgate.caller"
 @asynccontextmanager
 async def run(chain: Chain, call: Call, client: Requester, background: BackgroundTasks) -> AsyncIterator[Reply]:
     """Yields the reply while its slot is held. Raises `GatewayError`, or what the client itself raised."""
-    began, record = monotonic(), call.record
+    began, record, in_progress = monotonic(), call.record, call.gateway.in_progress
+    in_progress[record.id] = call
     try:
         call = await authenticate(chain, call)
         if call.caller.viewer or call.caller.monthly_budget is not None:
@@ -51,6 +53,7 @@ async def run(chain: Chain, call: Call, client: Requester, background: Backgroun
         raise failure from error
     finally:
         record.duration = monotonic() - began
+        del in_progress[record.id]
         observe(chain, call, background)
 
 
@@ -86,7 +89,9 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
     finally:
         if call in waiting:
             waiting.discard(call)
-            call.record.waited_in_vain = max(call.record.waited_in_vain, monotonic() - began)
+            waited, claim = monotonic() - began, call.claim
+            wait = Wait(call.model, time() - waited, waited, claim.waits_for, claim.wait_detail)
+            call.record.waits_in_vain = (*call.record.waits_in_vain, wait)
 
 
 async def authenticate(chain: Chain, call: Call) -> Call:
@@ -166,6 +171,7 @@ async def record_failure(chain: Chain, call: Call, error: BaseException) -> Gate
     record = call.record
     record.status, record.outcome = error.status, "failed"
     record.code, record.error = error.code, error.summary or error.message
+    call.error_texts[None] = error.message
     record.postponed = call.claim.task is not None and bool(error.retry & Retry.WAIT)
     record.by_caller = error.by_caller and not record.postponed
     return error

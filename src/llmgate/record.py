@@ -59,6 +59,21 @@ class Attempt(Struct):
     failure: Failure | None = None
     error: str | None = None
     usage: Usage = Usage()
+    started: float = 0.0
+    """When it was sent, in Unix time. Its wait came just before."""
+    wait_detail: str = ""
+    """What held the backends when it began to wait."""
+
+
+class Wait(Struct, frozen=True):
+    """A wait in the queue that ended with no slot."""
+
+    model: str
+    started: float
+    """Unix time."""
+    waited: float
+    waited_for: str = ""
+    wait_detail: str = ""
 
 
 class Record(Struct):
@@ -82,8 +97,7 @@ class Record(Struct):
     """It is a task that was told to wait, and so will be sent again."""
     by_caller: bool = False
     """It failed for what the caller asked, and not by a fault of a server or the gateway."""
-    waited_in_vain: float = 0.0
-    """The longest wait in the queue that ended with no slot."""
+    waits_in_vain: Sequence[Wait] = ()
     first_event: float | None = None
     """From arrival to the first event of the answer."""
     duration: float = 0.0
@@ -94,14 +108,17 @@ class Record(Struct):
 
     @property
     def waited(self) -> float:
-        if len(self.attempts) == 1 and not self.waited_in_vain:
-            return self.attempts[0].waited
-        return max([self.waited_in_vain, *(attempt.waited for attempt in self.attempts)])
+        longest = self._longest_wait()
+        return longest.waited if longest else 0.0
 
     @property
     def waited_for(self) -> str:
-        """Why the attempt that waited longest did so."""
-        return max(self.attempts, key=_WAITED).waited_for if self.attempts else ""
+        longest = self._longest_wait()
+        return longest.waited_for if longest else ""
+
+    @property
+    def waited_in_vain(self) -> float:
+        return max(map(_WAITED, self.waits_in_vain), default=0.0)
 
     @property
     def usage(self) -> Usage:
@@ -109,3 +126,9 @@ class Record(Struct):
         if len(self.attempts) == 1:
             return self.attempts[0].usage
         return sum((attempt.usage for attempt in self.attempts), Usage())
+
+    def _longest_wait(self) -> Attempt | Wait | None:
+        if len(self.attempts) == 1 and not self.waits_in_vain:
+            return self.attempts[0]
+        waits: list[Attempt | Wait] = [*self.attempts, *self.waits_in_vain]
+        return max(waits, key=_WAITED, default=None)

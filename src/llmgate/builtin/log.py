@@ -79,8 +79,8 @@ def _text(record: Record) -> str:
         line += f" team={_word(record.team)}"
     if record.attempts:
         line += f" why={_word(record.attempts[-1].reason)}"
-        if waited_for := record.waited_for:
-            line += f" waited_for={_word(waited_for)}"
+    if waited_for := record.waited_for:
+        line += f" waited_for={_word(waited_for)}"
     if len(record.attempts) > 1:
         line += f" attempts={len(record.attempts)}"
     for name, note in record.notes.items():
@@ -89,7 +89,8 @@ def _text(record: Record) -> str:
 
 
 def _json(record: Record) -> str:
-    fields = msgspec.structs.asdict(record) | {"waited": record.waited, "usage": record.usage}
+    derived = {"waited": record.waited, "waited_in_vain": record.waited_in_vain, "usage": record.usage}
+    fields = msgspec.structs.asdict(record) | derived
     line = msgspec.json.encode(fields, enc_hook=str).decode()
     # Some readers take U+2028 and its kin for the end of a line.
     return line if line.isascii() else json.dumps(json.loads(line), separators=(",", ":"))

@@ -105,6 +105,10 @@ class Hooks(Protocol):
         """Returns plain data for the status page and command."""
 
     @hookspec
+    def account(self, call: Call) -> Mapping[str, Sequence[Any]]:
+        """Returns what a caller may know of its own use, as lists of plain data. Lists of one name are joined."""
+
+    @hookspec
     def lifespan(self, gateway: Gateway) -> AbstractAsyncContextManager[None]:
         """Is entered before the first call and left after the last, in a task of its own."""
 

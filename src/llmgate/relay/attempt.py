@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from time import monotonic
+from time import monotonic, time
 from typing import Any, Self
 
 from msgspec import Struct
@@ -44,6 +44,7 @@ class Relay(Struct, eq=False):
     _breaker: CircuitBreaker = _UNSET
     _meter: Meter = _UNSET
     _attempt: Attempt = _UNSET
+    _index: int = 0
     _epoch: int = 0
     _began: float = 0.0
 
@@ -71,7 +72,8 @@ class Relay(Struct, eq=False):
         self._on_first_token, task = lease.on_first_token, call.claim.task
         placed = lease.waited_for, lease.rank, lease.tokens_in_use
         self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, task, *placed)
-        lease.attempt = self._attempt
+        self._attempt.started, self._attempt.wait_detail = time(), call.claim.wait_detail
+        lease.attempt, self._index = self._attempt, len(call.record.attempts)
         call.record.attempts.append(self._attempt)
         self._http.acquire()
         try:
@@ -130,7 +132,7 @@ class Relay(Struct, eq=False):
     async def _send(self, known: dict[str, Any]) -> UpstreamResponse:
         """Returns a response whose status is a success. `known` has the concessions that each model needs."""
         call, backend, http = self._call, self._backend, self._http
-        number, conceded = len(call.record.attempts), known.get(call.model, outgoing.NONE)
+        number, conceded = self._index + 1, known.get(call.model, outgoing.NONE)
         while True:
             body, self._hides_usage = outgoing.body_for(call, backend, conceded)
             headers = _picked(call.headers.raw, self._forwarded_headers)
@@ -269,7 +271,9 @@ class Relay(Struct, eq=False):
         # A backend's own words may quote the prompt, which a record must not hold.
         attempt.error = error.summary or error.message
         error.summary = f"Backend {self._backend.name!r}: {attempt.error}"
-        error.message = f"Backend {self._backend.name!r}: {http.redact(error.message.encode()).decode()}"
+        said = http.redact(error.message.encode()).decode()
+        self._call.error_texts[self._index] = error.withheld or said
+        error.message = f"Backend {self._backend.name!r}: {said}"
         error.args = (error.message,)
         error.backend = self._backend
         self._failure = error

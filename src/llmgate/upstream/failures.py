@@ -85,6 +85,8 @@ def status_failure(
         text = body.decode(errors="replace").strip()
         shown = text and "<" not in text and not (status >= 500 and _ADDRESS.search(text))
         error = _classify(status, text if shown else None, None, wordings, sent)
+        if not shown and status >= 500:
+            error.withheld = text[:_LONGEST_MESSAGE]
     error.retry_after = _retry_after(headers)
     return error
 
