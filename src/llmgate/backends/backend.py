@@ -1,4 +1,5 @@
 from base64 import b64encode
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
@@ -10,6 +11,7 @@ from msgspec import Meta
 
 from llmgate.backends.kinds import BUILT_IN, UNRECOGNISED, kind_at
 from llmgate.backends.load import Load
+from llmgate.backends.outages import Outages
 from llmgate.config.settings import Count, Seconds, Settings
 from llmgate.config.validation import check_options, checked, parameters
 from llmgate.errors import ConfigError, suggest
@@ -39,6 +41,8 @@ _STATUS = (
     "state",
     "note",
     "in_flight",
+    "_in_flight_by_model",
+    "outages",
     "evictions",
     "probed",
     "token_scheduled",
@@ -144,6 +148,8 @@ class Backend:
         """What went wrong last, for the operator."""
         self.in_flight = 0
         """The slots that this gateway's calls hold."""
+        self._in_flight_by_model: dict[str, int] = {}
+        self.outages = Outages()
         self.paused_models: frozenset[str] = frozenset()
         """Those for which a hosted API has asked for a pause."""
         self.heard = False
@@ -241,6 +247,12 @@ class Backend:
             return self.slots or self.model_slots.get(self.canonical_name(model), 1)
         return self.slots
 
+    def count_in_flight(self, model: str, change: int) -> None:
+        """For the core, when a call takes slots or gives them back."""
+        self.in_flight += change
+        if held := self._in_flight_by_model.pop(model, 0) + change:
+            self._in_flight_by_model[model] = held
+
     def describe(self) -> dict[str, Any]:
         """Plain data for an operator, with no key."""
         shown = ("name", "state", "note", "kind", "slots", "on_demand", "in_flight", "context", "tags", "evictions")
@@ -249,7 +261,17 @@ class Backend:
         lists = {"models": list(self.models), "loaded": sorted(self.loaded)}
         kv_tokens = sum(load.kv_tokens or 0 for load in self.loads) or None
         memory = {"kv_tokens": kv_tokens, "tokens_in_use": kv_tokens and sum(load.tokens_in_use for load in self.loads)}
-        return {name: getattr(self, name) for name in shown} | {"url": where} | lists | memory
+        more = {"url": where, "slot_use": self._slot_use(), "outages": self.outages.describe()}
+        return {name: getattr(self, name) for name in shown} | more | lists | memory
+
+    def _slot_use(self) -> list[dict[str, Any]]:
+        """One row for the backend, or one for each loaded or busy model if it loads them on demand."""
+        if not self.on_demand:
+            return [{"model": None, "in_flight": self.in_flight, "slots": self.slots}]
+        held = Counter(dict.fromkeys(self.loaded, 0))
+        for model, slots in self._in_flight_by_model.items():
+            held[self.canonical_name(model)] += slots
+        return [{"model": model, "in_flight": held[model], "slots": self.slots_for(model)} for model in sorted(held)]
 
     def same_server(self, other: "Backend", *, same_credentials: bool = False) -> bool:
         """With a transport object of its own, a backend may lead anywhere, whatever its URL."""

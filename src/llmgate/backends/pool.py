@@ -126,7 +126,11 @@ class Pool:
         upstream.breaker.state_changed(state)
         backend.evictions += state is State.DOWN
         backend.state, backend.note = state, note
-        level = logging.WARNING if state in (State.DOWN, State.BACKED_OFF, State.SILENT) else logging.INFO
+        if failing := state in (State.DOWN, State.BACKED_OFF, State.SILENT):
+            backend.outages.begin(state, note)
+        elif state is not State.LOADING:  # A server that restarts is not back until it has loaded.
+            backend.outages.end()
+        level = logging.WARNING if failing else logging.INFO
         logger.log(level, "Backend %r is %s%s", backend.name, state, f": {note}." if note else ".")
         self._changed(backend)
 
