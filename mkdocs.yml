@@ -36,6 +36,7 @@ nav:
       - keys.md
       - oidc.md
       - ledger.md
+      - otel.md
       - batch.md
       - launch.md
       - mesh.md
