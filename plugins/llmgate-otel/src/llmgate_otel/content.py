@@ -93,8 +93,10 @@ class Content:
     def _keep(self, block: Block, *, continues: bool) -> None:
         if self._room >= 0:
             text = block.text[: self._room]
-            if continues and self._answer and self._answer[-1].kind == block.kind != "tool_call":
-                self._answer[-1].text += text
+            # Not only the last part, since a text's last word may be held until after a tool call.
+            begun = next((part for part in self._answer if part.kind == block.kind != "tool_call"), None)
+            if continues and begun:
+                begun.text += text
             else:
                 self._answer.append(Block(block.kind, text, block.name))
                 self._room -= _PART_CHARS
