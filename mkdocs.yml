@@ -17,6 +17,9 @@ nav:
       - clients.md
       - teams.md
       - operating.md
+      - calls.md
+      - metrics.md
+      - capacity.md
       - deployment.md
       - mounting.md
       - first-plugin.md
@@ -38,6 +41,7 @@ nav:
       - ledger.md
       - otel.md
       - batch.md
+      - deferred.md
       - launch.md
       - mesh.md
       - import.md

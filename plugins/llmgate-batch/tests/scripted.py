@@ -6,18 +6,18 @@ import email
 import itertools
 import json
 import time
-from collections import Counter, defaultdict, deque
+from collections import Counter
 
 from openai.types import Batch, FileObject
-from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route, Router
 
 from llmgate.testing import rig, serve
 
-KEY = "sk-provider-0123456789"
+from .stand_in import KEY, StandIn
+
 USAGE = {"prompt_tokens": 5, "completion_tokens": 3, "total_tokens": 8}
 RULE = {"use": "prefix", "rules": [{"match": "batch/", "tags": {"tier": "batch"}}]}
+QUICK = {"window": 0.02, "poll": 0.01, "longest_poll": 0.05}
 QUEUE_FULL = {"code": "token_limit_exceeded", "message": "Enqueued token limit reached in org-Ab12Cd34Ef56."}
 
 
@@ -35,8 +35,8 @@ def echo(body):
     return response(completion({"content": body["messages"][-1]["content"]}, body["model"], body.get("n", 1)))
 
 
-class Scripted:
-    """`faults[step]` holds what goes wrong next: a status, an error or "reset", in a list if the step is done first."""
+class Scripted(StandIn):
+    steps = ("upload", "create", "poll", "content", "delete")
 
     def __init__(self, answer=echo, statuses=("completed",)):
         self.answer = answer
@@ -44,10 +44,6 @@ class Scripted:
         self.statuses = statuses
         """What each job's polls say, in turn. The last one stays."""
         self.errors = lambda lines: []
-        self.held = False
-        self.faults = defaultdict(deque)
-        self.gates = {}
-        self.asked = Counter()
         self.files, self.batches, self.lines = {}, [], {}
         self.filenames = {}
         self._ids, self._polls = itertools.count(), Counter()
@@ -61,34 +57,18 @@ class Scripted:
             ("GET", "/batches/{id}", self.poll),
             ("POST", "/batches/{id}/cancel", self.cancel),
         ]
-        self.app = Router([Route(f"/v1{path}", self._guarded(step), methods=[verb]) for verb, path, step in routes])
+        super().__init__([(verb, f"/v1{path}", step) for verb, path, step in routes])
 
     @property
-    def jobs(self):
-        """The questions in each job."""
-        return [[line["body"]["messages"][-1]["content"] for line in lines] for lines in self.lines.values()]
+    def requests(self):
+        return [[line["body"] for line in lines] for lines in self.lines.values()]
 
-    def _guarded(self, step):
-        async def endpoint(request: Request):
-            await request.body()
-            self.asked[name := step.__name__] += 1
-            fault = self.faults[name].popleft() if self.faults[name] else None
-            if request.headers.get("authorization") != f"Bearer {KEY}":
-                fault = 401
-            reply = await step(request) if fault is None or isinstance(fault, list) else None
-            if name in self.gates:
-                await self.gates[name].wait()
-            fault = fault[0] if isinstance(fault, list) else fault
-            if fault == "reset":
-                raise ConnectionResetError
-            if isinstance(fault, dict):
-                return JSONResponse({"error": fault}, 400)
-            if fault == "page":
-                return Response("<html>Welcome</html>")
-            said = {"message": f"No {name} for {request.headers.get('authorization')}."}
-            return reply if fault is None else JSONResponse({"error": said}, fault)
+    @property
+    def cancelled(self):
+        return [batch for batch in self.batches if batch["status"].startswith("cancel")]
 
-        return endpoint
+    async def result(self, line):
+        return self.answer(line["body"])
 
     async def upload(self, request):
         head = f"content-type: {request.headers['content-type']}\r\n\r\n".encode()
@@ -147,13 +127,13 @@ class Scripted:
     async def poll(self, request):
         batch = self._batch(request)
         if batch["status"] == "cancelling":
-            self._end(batch, "cancelled")
+            await self._end(batch, "cancelled")
         elif not self.held and "request_counts" not in batch:
             status = self.statuses[min(self._polls[batch["id"]], len(self.statuses) - 1)]
             self._polls[batch["id"]] += 1
             batch["status"] = status
             if status in ("completed", "failed", "expired", "cancelled"):
-                self._end(batch, status)
+                await self._end(batch, status)
         return self._show(batch)
 
     async def cancel(self, request):
@@ -162,13 +142,13 @@ class Scripted:
         batch["status"] = "cancelling"
         return self._show(batch)
 
-    def _end(self, batch, status):
+    async def _end(self, batch, status):
         lines = self.lines[batch["id"]]
         batch |= {"status": status, "request_counts": {"total": len(lines), "completed": 0, "failed": 0}}
         if errors := self.errors(lines):
             batch |= {"status": "failed", "errors": {"object": "list", "data": errors}}
             return
-        results = [{"custom_id": line["custom_id"], **said} for line in lines if (said := self.answer(line["body"]))]
+        results = [{"custom_id": line["custom_id"], **said} for line in lines if (said := await self.result(line))]
         for name, good in (("output_file_id", True), ("error_file_id", False)):
             own = [r for r in reversed(results) if ((r["response"] or {}).get("status_code") == 200) == good]
             batch[name] = (
@@ -187,15 +167,26 @@ class Scripted:
         return JSONResponse(batch)
 
 
+class Simulating(Scripted):
+    """Its lines run on a simulated model, as those of the other stand-ins do."""
+
+    async def result(self, line):
+        reply = await self.run(line["url"], line["body"])
+        return response(reply.json(), reply.status_code)
+
+
 def deferred(url, **options):
-    usual = {"models": {"big": "theirs", "sim": "sim"}, "api_key": KEY, "window": 0.02, "poll": 0.01}
-    return {"use": "deferred", "url": url, "longest_poll": 0.05, **usual, **options}
+    return {"use": "deferred", "url": url, "api_key": KEY, "models": {"big": "theirs", "sim": "sim"}} | QUICK | options
+
+
+def deferred_to(provider, url, folder, **options):
+    return {"use": "deferred"} | provider.options(url, folder) | QUICK | options
 
 
 @contextlib.asynccontextmanager
 async def deferring(folder, provider, *servers, plugins=(), settings=None, **options):
     async with serve(provider.app, lifespan="off") as hosted:
-        listed = [RULE, deferred(hosted.url, **options), *plugins]
+        listed = [RULE, deferred_to(provider, hosted.url, folder, **options), *plugins]
         async with rig(*servers, plugins=listed, directory=folder, **settings or {}) as test:
             test.hosted = hosted
             yield test

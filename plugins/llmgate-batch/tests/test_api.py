@@ -95,7 +95,8 @@ async def test_objects_and_lists_suit_typed_clients(tmp_path):
 async def test_a_line_that_is_a_vote_keeps_its_tally(tmp_path):
     async with batching(tmp_path, plugins=[{"use": "vote", "wait": "all"}]) as (_, sdk):
         [line] = await lines_of(sdk, (await run(sdk, numbered(1, redundancy=3))).output_file_id)
-        assert line["response"]["body"]["llmgate"] == {"vote": "3/3", "backends": 1}
+        ballots = {"agreed": 3, "dissented": 0, "abstained": 0, "cancelled": 0}
+        assert line["response"]["body"]["llmgate"] == {"vote": "3/3", "backends": 1, "ballots": ballots}
 
 
 async def test_paging(tmp_path):

@@ -158,8 +158,8 @@ async def test_a_router_can_keep_a_caller_from_the_provider(tmp_path):
         assert ([said(reply) for reply in replies], provider.jobs) == ([(403, "no_route"), "us"], [["us"]])
 
 
-async def test_a_caller_who_leaves_early_is_dropped_from_the_job(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), window=60, max_calls=2) as test:
+async def test_a_caller_who_leaves_early_is_dropped_from_the_job(provider, tmp_path):
+    async with deferring(tmp_path, provider, window=60, max_calls=2) as test:
         leaver = ask(test, "leaver")
         await gathered(test, 1)
         await hang_up(leaver)
@@ -180,8 +180,8 @@ async def test_no_job_is_made_if_all_leave_during_the_upload(tmp_path):
         assert provider.batches == []
 
 
-async def test_a_job_is_cancelled_once_its_last_caller_has_left(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), window=60, max_calls=2) as test:
+async def test_a_job_is_cancelled_once_its_last_caller_has_left(provider, tmp_path):
+    async with deferring(tmp_path, provider, window=60, max_calls=2) as test:
         provider.held = True
         provider.faults["cancel"].append(503)
         first, second = ask(test), ask(test)
@@ -193,23 +193,23 @@ async def test_a_job_is_cancelled_once_its_last_caller_has_left(tmp_path):
         assert provider.asked["cancel"] == 0
         await hang_up(second)
         await cleaned_up(test, provider)
-        assert (provider.batches[0]["status"], provider.asked["cancel"]) == ("cancelled", 2)
+        assert (provider.cancelled, provider.asked["cancel"]) == (provider.batches, 2)
 
 
-async def test_a_stopping_gateway_cancels_the_jobs_that_nobody_waits_for(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), poll=60) as test:
+async def test_a_stopping_gateway_cancels_the_jobs_that_nobody_waits_for(provider, tmp_path):
+    async with deferring(tmp_path, provider, poll=60) as test:
         call = ask(test)
         await until(lambda: provider.batches)
         await test.gateway.drain(0.01)
         assert said(await call) == (503, "shutting_down")
         await test.gateway.stop()
-        assert provider.batches[0]["status"] == "cancelling"
+        assert len(provider.cancelled) == 1
 
 
-async def test_a_deadline_sends_a_call_to_an_ordinary_model_that_its_caller_may_use(tmp_path):
+async def test_a_deadline_sends_a_call_to_an_ordinary_model_that_its_caller_may_use(provider, tmp_path):
     keys = [{"name": "any", "key": "key-any"}, {"name": "cheap", "key": "key-cheap", "models": ["batch/*"]}]
     options = {"deadline": 0.3, "fallbacks": {"big": "sim"}, "plugins": [{"use": "auth", "keys": keys}]}
-    async with deferring(tmp_path, provider := Scripted(), **options) as test:
+    async with deferring(tmp_path, provider, **options) as test:
         provider.held = True
         cases = [("any", "batch/big"), ("cheap", "batch/big"), ("any", "batch/sim")]
         replies = await asyncio.gather(
@@ -218,7 +218,7 @@ async def test_a_deadline_sends_a_call_to_an_ordinary_model_that_its_caller_may_
         assert [said(reply) for reply in replies] == [DEFAULT_ANSWER, (504, "batch_deadline"), (504, "batch_deadline")]
         assert (replies[0].json()["model"], replies[0].headers["x-llmgate-backend"]) == ("sim", "a")
         await cleaned_up(test, provider)
-        assert {batch["status"] for batch in provider.batches} <= {"cancelled"}
+        assert provider.cancelled == provider.batches
         await test.idle()
 
 
@@ -321,7 +321,8 @@ async def test_a_wrong_key_is_named_and_never_shown(tmp_path, caplog):
         ({"url": None}, "missing key 'url'"),
         ({"url": "ftp://host"}, "url must be like"),
         ({"url": "http://user:secret@host"}, "no login"),
-        ({"provider": "openai"}, "only Python can give"),
+        ({"provider": "bedrock"}, 'provider must be "openai", "anthropic", "vertex"'),
+        ({"bucket": "b"}, 'bucket is only for provider = "vertex"'),
         ({"fallbacks": {"big": "sim"}}, "`deadline`"),
         ({"fallbacks": {"bog": "sim"}, "deadline": 1}, "'bog'"),
         ({"window": 0}, "window"),

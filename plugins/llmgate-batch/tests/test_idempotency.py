@@ -5,18 +5,35 @@ import contextlib
 
 import httpx
 import pytest
+import tomli_w
 
 from llmgate.testing import chat_body, loopback_client, rig, serve, until
 from tests.support import LLMGATE, hang_up, serving, text_of
 
 from .jobs import answers, auth, batching, echoes, ended, numbered, start
-from .scripted import KEY, RULE, Scripted, ask, cleaned_up, deferred, deferring, gathered, jobs_are, response, said
+from .message_batches import MessageBatches
+from .scripted import (
+    KEY,
+    RULE,
+    Scripted,
+    Simulating,
+    ask,
+    cleaned_up,
+    deferred,
+    deferred_to,
+    deferring,
+    gathered,
+    jobs_are,
+    response,
+    said,
+)
+from .vertex import Vertex
 
 KEYED = {"idempotency-key": "order-1"}
 
 
-async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_stored_answer(tmp_path):
-    async with deferring(tmp_path, provider := Scripted()) as test:
+async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_stored_answer(provider, tmp_path):
+    async with deferring(tmp_path, provider) as test:
         provider.held = True
         first = ask(test, headers=KEYED)
         await gathered(test, 1)
@@ -32,15 +49,15 @@ async def test_a_retry_joins_the_job_that_its_caller_left_and_later_gets_the_sto
     assert b"order-1" not in b"".join(path.read_bytes() for path in tmp_path.glob("llmgate-deferred/*"))
 
 
-async def test_a_key_is_one_callers_and_one_questions(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), plugins=[auth("ada", "bob")]) as test:
+async def test_a_key_is_one_callers_and_one_questions(provider, tmp_path):
+    async with deferring(tmp_path, provider, plugins=[auth("ada", "bob")]) as test:
         for name, text in [("ada", "one"), ("bob", "one"), ("ada", "two"), ("ada", "one")]:
             assert said(await ask(test, text, headers=KEYED | {"authorization": f"Bearer key-of-{name}"})) == text
         assert provider.jobs == [["one"], ["one"], ["two"]]
 
 
-async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_all(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), plugins=["vote"], window=60, max_calls=3) as test:
+async def test_a_votes_ballots_are_lines_of_their_own_and_its_retry_joins_them_all(provider, tmp_path):
+    async with deferring(tmp_path, provider, plugins=["vote"], window=60, max_calls=3) as test:
         assert [said(await ask(test, headers=KEYED, redundancy=3)) for _ in range(2)] == ["Hello"] * 2
         assert provider.jobs == [["Hello"] * 3]
 
@@ -70,11 +87,10 @@ async def test_the_store_is_private_and_keeps_no_key_that_a_failure_quoted(statu
     assert KEY.encode() not in b"".join(path.read_bytes() for path in store.iterdir())
 
 
-async def test_a_jobs_deferred_lines_are_paid_for_once_across_a_restart(tmp_path):
-    provider = Scripted()
+async def test_a_jobs_deferred_lines_are_paid_for_once_across_a_restart(provider, tmp_path):
     provider.held = True
     async with serve(provider.app, lifespan="off") as hosted:
-        plugins = [RULE, deferred(hosted.url, window=60, max_calls=3)]
+        plugins = [RULE, deferred_to(provider, hosted.url, tmp_path, window=60, max_calls=3)]
         async with batching(tmp_path, plugins=plugins) as (_, sdk):
             batch = await start(sdk, numbered(3, model="batch/big"))
             await until(lambda: provider.asked["poll"])
@@ -99,10 +115,9 @@ async def test_a_stored_answer_expires(tmp_path):
             assert said(await ask(test, headers=KEYED)) == "Hello"
 
 
-async def test_two_workers_that_gather_the_same_call_submit_it_once(tmp_path):
-    provider = Scripted()
+async def test_two_workers_that_gather_the_same_call_submit_it_once(provider, tmp_path):
     async with serve(provider.app, lifespan="off") as hosted:
-        plugins = [RULE, deferred(hosted.url, window=60, max_calls=2)]
+        plugins = [RULE, deferred_to(provider, hosted.url, tmp_path, window=60, max_calls=2)]
         async with rig(plugins=plugins, directory=tmp_path) as one, rig(plugins=plugins, directory=tmp_path) as two:
             calls = [ask(worker, headers=KEYED) for worker in (one, two)]
             await asyncio.gather(gathered(one, 1), gathered(two, 1))
@@ -111,12 +126,14 @@ async def test_two_workers_that_gather_the_same_call_submit_it_once(tmp_path):
             assert sorted(text for job in provider.jobs for text in job) == ["Hello", "a", "b"]
 
 
-@pytest.mark.parametrize("step", ["upload", "create", "poll", "content", "delete"])
-async def test_a_retry_after_a_restart_at_any_step_pays_once(step, tmp_path):
-    provider = Scripted()
+@pytest.mark.parametrize(
+    ("stand_in", "step"), [(kind, step) for kind in (Simulating, MessageBatches, Vertex) for step in kind.steps]
+)
+async def test_a_retry_after_a_restart_at_any_step_pays_once(stand_in, step, tmp_path):
+    provider = stand_in()
     provider.gates[step] = asyncio.Event()
     async with serve(provider.app, lifespan="off") as hosted:
-        plugins = [RULE, deferred(hosted.url)]
+        plugins = [RULE, deferred_to(provider, hosted.url, tmp_path)]
         async with rig(plugins=plugins, directory=tmp_path) as before:
             call = ask(before, headers=KEYED)
             await until(lambda: provider.asked[step])
@@ -128,43 +145,28 @@ async def test_a_retry_after_a_restart_at_any_step_pays_once(step, tmp_path):
             await jobs_are(after, lambda jobs: not jobs)
 
 
-async def test_after_kill_9_an_idempotent_call_is_joined_and_an_abandoned_job_is_cancelled(tmp_path):
+async def test_after_kill_9_an_idempotent_call_is_joined_and_an_abandoned_job_is_cancelled(provider, tmp_path):
     async def post(client, model, headers):
         with contextlib.suppress(httpx.TransportError):
-            return await client.post("/v1/chat/completions", json=chat_body(model=model), headers=headers)
+            return await client.post("/v1/chat/completions", json=chat_body(model, model=model), headers=headers)
 
-    provider = Scripted()
     provider.held = True
     async with serve(provider.app, lifespan="off") as hosted:
-        (tmp_path / "llmgate.toml").write_text(
-            f"""
-            [[plugins]]
-            use = "prefix"
-            rules = [{{ match = "batch/", tags.tier = "batch" }}]
-            [[plugins]]
-            use = "deferred"
-            url = "{hosted.url}"
-            api_key = "{KEY}"
-            models = ["kept", "left"]
-            window = 0.01
-            poll = 0.02
-            longest_poll = 0.05
-            """
-        )
+        plugins = [RULE, deferred_to(provider, hosted.url, tmp_path, poll=0.02)]
+        (tmp_path / "llmgate.toml").write_text(tomli_w.dumps({"plugins": plugins}))
         async with serving(*LLMGATE, "serve", cwd=tmp_path) as gateway, loopback_client(gateway.url) as client:
-            calls = asyncio.gather(post(client, "batch/kept", KEYED), post(client, "batch/left", {}))
-            await until(lambda: len(provider.batches) == 2)
+            calls = asyncio.gather(post(client, "batch/big", KEYED), post(client, "batch/sim", {}))
+            await until(lambda: len(provider.polled) == 2)
             gateway.process.kill()
             assert await calls == [None, None]
             await gateway.process.wait()
         async with serving(*LLMGATE, "serve", cwd=tmp_path) as gateway, loopback_client(gateway.url) as client:
-            retry = asyncio.ensure_future(post(client, "batch/kept", KEYED))
+            retry = asyncio.ensure_future(post(client, "batch/big", KEYED))
             await until(lambda: provider.asked["cancel"])
             provider.held = False
-            assert said(await retry) == "Hello"
+            assert said(await retry) == "batch/big"
             await until(lambda: not provider.files)
-    statuses = {provider.lines[batch["id"]][0]["body"]["model"]: batch["status"] for batch in provider.batches}
-    assert (statuses, len(provider.batches)) == ({"kept": "completed", "left": "cancelled"}, 2)
+    assert (sorted(provider.jobs), len(provider.cancelled)) == ([["batch/big"], ["batch/sim"]], 1)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from llmgate.testing import until
 from tests.support import HELLO, openai_client
 
 from .scripted import KEY, Scripted, ask, cleaned_up, deferring, echo, jobs_are, response, said
+from .vertex import Vertex
 
 TOGETHER = {"window": 60, "max_calls": 2}
 FALLING_BACK = {"use": "failover", "fallbacks": {"batch/big": ["sim"]}}
@@ -114,8 +115,8 @@ async def test_steps_that_fail_are_tried_again(tmp_path, caplog):
         assert KEY not in caplog.text
 
 
-async def test_a_paid_job_outlasts_an_outage_of_the_provider(tmp_path):
-    async with deferring(tmp_path, provider := Scripted()) as test:
+async def test_a_paid_job_outlasts_an_outage_of_the_provider(provider, tmp_path):
+    async with deferring(tmp_path, provider) as test:
         provider.held = True
         call = ask(test)
         await until(lambda: provider.asked["poll"])
@@ -183,15 +184,16 @@ async def test_a_job_that_cannot_be_submitted_says_why_and_may_be_asked_for_agai
 
 
 @pytest.mark.parametrize("step", ["poll", "content"])
-async def test_a_job_that_the_provider_has_forgotten_is_given_up(step, tmp_path):
-    async with deferring(tmp_path, provider := Scripted()) as test:
+@pytest.mark.parametrize("stand_in", [Scripted, Vertex])
+async def test_a_job_that_the_provider_has_forgotten_is_given_up(step, stand_in, tmp_path):
+    async with deferring(tmp_path, provider := stand_in()) as test:
         provider.faults[step] += [404] * 4
         assert said(await ask(test)) == (502, "batch_lost")
         await cleaned_up(test, provider)
 
 
-async def test_a_call_whose_job_cannot_be_submitted_takes_its_fallback_at_once(tmp_path):
-    async with deferring(tmp_path, provider := Scripted(), deadline=600, fallbacks={"big": "sim"}) as test:
+async def test_a_call_whose_job_cannot_be_submitted_takes_its_fallback_at_once(provider, tmp_path):
+    async with deferring(tmp_path, provider, deadline=600, fallbacks={"big": "sim"}) as test:
         provider.faults["create"].append(400)
         assert (await ask(test)).headers["x-llmgate-backend"] == "a"
 

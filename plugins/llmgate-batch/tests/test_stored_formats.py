@@ -145,8 +145,13 @@ async def test_an_input_keeps_the_lines_that_format_1_read_in_it(content, wanted
     assert len(converted.splitlines()) == len(content.splitlines())
 
 
-async def test_a_retry_gets_a_stored_answer_or_joins_a_submitted_job(folder):
-    with closing(sqlite3.connect(folder / "llmgate-deferred/deferred.sqlite3")) as database:
+@pytest.mark.parametrize("stopped_in_create", [False, True])
+async def test_a_retry_gets_a_stored_answer_or_joins_a_submitted_job(stopped_in_create, folder):
+    with closing(sqlite3.connect(folder / "llmgate-deferred/deferred.sqlite3")) as database, database:
+        if stopped_in_create:
+            database.execute(
+                """update jobs set entry = cast(replace(cast(entry as text), '"batch_4"', 'null') as blob)"""
+            )
         charged_as = {f"{job}/{call}" for job, call in database.execute("select job, id from calls")}
     (provider := Scripted()).restore(**json.loads((folder / "provider.json").read_text()))
     async with deferring(folder, provider) as test:
@@ -155,4 +160,4 @@ async def test_a_retry_gets_a_stored_answer_or_joins_a_submitted_job(folder):
         assert said(joined) == "Name a café."
         await cleaned_up(test, provider)
         assert {record.attempts[0].task for record in test.records} == charged_as
-    assert set(provider.asked) == {"poll", "content", "delete"}
+    assert set(provider.asked) == {"poll", "content", "delete"} | ({"list"} if stopped_in_create else set())

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import httpx
 
 from llmgate import ConfigError
-from llmgate_batch.deferred.openai import base_url
+from llmgate_batch.deferred.api import base_url
 
 KEY_VARIABLE = "LLMGATE_KEY"
 

@@ -25,15 +25,16 @@ from llmgate import (
     hookimpl,
 )
 from llmgate_batch.deferred.batcher import QUEUE_FULL, Batcher, JobLimits
+from llmgate_batch.deferred.choice import Connection, VertexOptions, chosen_provider
 from llmgate_batch.deferred.held import HeldBytes
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.journal import Journal
-from llmgate_batch.deferred.openai import OpenAIProvider
 from llmgate_batch.deferred.pace import Backoff
-from llmgate_batch.deferred.provider import Provider
+from llmgate_batch.deferred.provider import traits_of
 from llmgate_batch.deferred.transport import LAST_WAIT, NOTE, DeferredTransport, Submission
 
-_ROUTES = ("chat", "completions", "embeddings", "responses")
+_LEFT_OUT = "x-llmgate-left-out"
+_MOST_NAMED = 20
 _MAY_PASS = ((NOT_SUBMITTED, 503), (QUEUE_FULL, 429))
 
 
@@ -65,23 +66,31 @@ class Deferred:
         store: Path | None = None,
         keep: Seconds = 86400,
         max_held_bytes: Count = 512 * 1024 * 1024,
+        project: str | None = None,
+        location: str | None = None,
+        bucket: str | None = None,
+        credentials: Path | None = None,
+        storage_url: str | None = None,
     ) -> None:
-        if provider is None and url is None:
-            raise ConfigError("missing key 'url'.")
-        if provider is not None and not hasattr(provider, "poll"):
-            raise ConfigError("provider must be a llmgate_batch.Provider, which only Python can give.")
         if fallbacks and deadline is None:
             raise ConfigError("fallbacks are used once a `deadline` has passed, so set one.")
         if unknown := set(fallbacks or ()) - set(models):
             raise ConfigError(f"fallbacks names {min(unknown)!r}, which is not one of `models`.")
-        self._provider: Provider = provider or OpenAIProvider(str(url), api_key, headers, proxy=proxy, ca_file=ca_file)
-        self._transport = DeferredTransport()
+        self._provider, url = chosen_provider(
+            provider,
+            list(models.values() if isinstance(models, Mapping) else models),
+            Connection(url, api_key, headers, proxy, ca_file),
+            VertexOptions(project, location, bucket, credentials, storage_url),
+        )
+        traits = traits_of(self._provider)
+        self._transport = DeferredTransport(traits)
         self._backend = Backend(
             url,
             name=backend,
             models=models,
             tags={"tier": "batch", **(tags or {})},
-            routes=_ROUTES,
+            kind=traits.kind,
+            routes=traits.routes,
             api_key=api_key,  # So that the gateway hides them in errors.
             headers=headers,
             transport=self._transport,
@@ -120,11 +129,13 @@ class Deferred:
     def handle(self, call: Call, call_next: CallNext) -> Replying:
         if not self._wants_batch_tier(call):
             return call_next(call)
-        call = call.with_notes(deferred_caps=[call.get(name) for name in call.max_tokens_fields])
+        caps = [call.get(name) for name in call.max_tokens_fields]
+        call = call.with_notes(deferred_caps=caps or call.max_tokens or [])  # Ollama's cap is not a top-level field.
         if not self._backend.serves(call.model):
             return call_next(call)
-        # A provider makes all of a call's choices from one line, so there is nothing to fan out.
-        whole = call.with_claim(slots=min(call.claim.slots, 1))
+        # If the provider makes all of a call's choices from one line, there is nothing to fan out.
+        fans_out = "n" in self._backend.server_kind.ignored_fields
+        whole = call if fans_out else call.with_claim(slots=min(call.claim.slots, 1))
         return call_next(whole) if self._deadline is None else self._with_deadline(call, whole, call_next)
 
     @hookimpl
@@ -168,7 +179,7 @@ class Deferred:
         submission = Submission(call, self._backend.name)
         try:
             async with call_next(call.with_notes(**{NOTE: submission})) as reply:
-                yield reply
+                yield _naming_left_out(call, reply, submission.left_out)
         except BackendError as error:
             if (error.code, error.status) in _MAY_PASS:
                 error.retry = Retry.LATER
@@ -205,3 +216,11 @@ class Deferred:
         call.record.notes["fallback"] = model
         tags = tuple(tag for tag in call.notes["prefix_tags"] if tag != self._tier)
         return call.as_fallback(model).with_notes(prefix_tags=tags)
+
+
+def _naming_left_out(call: Call, reply: Reply, names: Sequence[str]) -> Reply:
+    """As `translate` does, whose own names stay."""
+    if not names:
+        return reply
+    call.record.notes["deferred_left_out"] = shown = [name[:60] for name in names[:_MOST_NAMED]]
+    return reply.with_headers({_LEFT_OUT: ", ".join(filter(None, [reply.headers.get(_LEFT_OUT), *shown]))})

@@ -99,6 +99,9 @@ class Batcher:
                     await self._journal.recall(key)
             raise
 
+    async def forget(self, key: str, refusal: Result) -> None:
+        await self._journal.forget(key, refusal)
+
     def report(self) -> list[dict[str, Any]]:
         return [
             {
@@ -134,23 +137,32 @@ class Batcher:
         self._jobs[entry.id] = job
         return job
 
+    def _start_job(self, path: str, model: str) -> ProviderJob:
+        job = self._new_job(JournalEntry(f"job-{secrets.token_hex(12)}", path, time.time()), model)
+        self._tasks.start_soon(self._submit, job)
+        return job
+
     def _gather(self, path: str, model: str, call: PendingCall) -> None:
         job = self._gathering.get((path, model))
         if job and job.size + len(call.body) + _LINE_BYTES * (len(job.pending) + 1) > self._limits.size:
             self._close(job)
         if job is None or job.closed.is_set():
-            job = self._new_job(JournalEntry(f"job-{secrets.token_hex(12)}", path, time.time()), model)
-            self._gathering[path, model] = job
-            self._tasks.start_soon(self._submit, job)
+            job = self._gathering[path, model] = self._start_job(path, model)
         job.add(call)
         if len(job.pending) >= self._limits.calls:
             self._close(job)
 
     def _regather(self, job: ProviderJob, keeping: int = 0) -> None:
         """Moves calls that did not run into another job, whether or not their callers still wait."""
-        for call in list(job.pending.values())[keeping:]:
+        halves = [self._start_job(job.entry.path, job.model) for _ in range(2)] if job.has_bad_line else []
+        for half in halves:
+            half.closed.set()  # With no new calls, the bad line is soon alone.
+        for number, call in enumerate(list(job.pending.values())[keeping:]):
             if not call.body:
                 job.resolve({call.id: None})
+            elif halves:
+                job.drop(call)
+                halves[number % 2].add(call)
             elif job.refused and time.monotonic() - call.gathered_at > _REFUSED_SECONDS:
                 job.resolve({call.id: _NO_ROOM})
             else:

@@ -14,7 +14,7 @@ import anyio
 
 from llmgate_batch.deferred.journal import Journal, JournalEntry
 from llmgate_batch.deferred.pace import Backoff, Pace
-from llmgate_batch.deferred.provider import ListsFiles, Progress, Provider, ProviderError, Result
+from llmgate_batch.deferred.provider import ListsFiles, Progress, Provider, ProviderError, Result, traits_of
 from llmgate_batch.storage import StoreError
 
 logger = logging.getLogger("llmgate.batch")
@@ -24,7 +24,6 @@ Results = dict[str, Result]
 NOT_SUBMITTED = "batch_not_submitted"
 _TRIES = 4
 _LOOKUPS = 3  # A job may take a moment to show in the provider's list.
-_GIVE_UP_SECONDS = 2 * 86400  # Twice the completion window.
 _LONGEST_RETRY_AFTER = 600
 
 
@@ -66,10 +65,13 @@ class ProviderJob:
         self.note = ""
         self.refused = False
         """The provider's queue had no room for it."""
+        self.has_bad_line = False
+        """The provider refused it for one of its lines, and did not say which."""
         self._pace = pace
         self._not_run = not_run
         """Takes the calls that are still pending when it ends."""
         self._provider = provider
+        self._days = traits_of(provider).days
         self._journal = journal
         self._backoff = backoff
         self._abandoned = asyncio.Event()
@@ -113,6 +115,8 @@ class ProviderJob:
         except (ProviderError, StoreError) as error:
             if isinstance(error, ProviderError) and error.queue_full:
                 return await self._postpone(str(error))
+            if isinstance(error, ProviderError) and error.bad_input:
+                return await self._isolate_bad_line(str(error))
             logger.error("A batch job could not be submitted: %r", str(error))
             status = 503 if isinstance(error, StoreError) or error.transient else 502
             await self._finish({}, Result.error(status, NOT_SUBMITTED, f"the job could not be submitted: {error}"))
@@ -190,6 +194,8 @@ class ProviderJob:
         else:
             if progress.queue_full:
                 return await self._postpone(progress.error)
+            if progress.bad_input:
+                return await self._isolate_bad_line(progress.error)
             results = _missing_result_errors(progress, self.entry.calls) | results
         await self._finish(results, files=progress.files)
 
@@ -210,7 +216,7 @@ class ProviderJob:
                 return progress
             if self._is_overdue():
                 await self._cancel(job_id)
-                raise ProviderError("it is still not done after two days")
+                raise ProviderError(f"it is still not done after {self._days} days")
 
     async def _drop_recalled(self) -> None:
         """Another worker may have recalled a call."""
@@ -236,6 +242,13 @@ class ProviderJob:
         self.refused = True
         self._pace.refused(self.entry.id, len(self.entry.calls))
         await self._finish({})
+
+    async def _isolate_bad_line(self, why: str) -> None:
+        """`why` may quote the line, so only a caller who is alone in the job is told."""
+        logger.warning("The batch provider refused the input of a job with %d calls.", len(self.entry.calls))
+        self.has_bad_line = len(self.entry.calls) > 1
+        refusal = Result.error(400, "invalid_request", why)
+        await self._finish({} if self.has_bad_line else dict.fromkeys(self.entry.calls, refusal))
 
     async def _give_up(self, error: ProviderError) -> None:
         logger.error("The batch job of the provider's file %r is given up: %r", self.entry.file_id, str(error))
@@ -313,7 +326,7 @@ class ProviderJob:
         return map(self._backoff.delay, itertools.count())
 
     def _is_overdue(self) -> bool:
-        return time.time() > self.entry.started_at + _GIVE_UP_SECONDS
+        return time.time() > self.entry.started_at + self._days * 86400
 
 
 class _LookupFailedError(ProviderError):

@@ -21,7 +21,7 @@ _LINES = (
     "create index lines_by_expiry on lines (expires_at)",
 )
 _DAY = 86400
-_LONGEST_WAIT = 4 * _DAY  # For room at the provider, and then for the job.
+_LONGEST_WAIT = 7 * _DAY  # For room at the provider, and then for the job.
 
 
 class KnownCall(NamedTuple):
@@ -129,6 +129,10 @@ class Journal(Database):
     async def recall(self, call_id: str) -> None:
         """Frees the key of a call that has no result yet. Its job's owner then drops the call."""
         await self.rows("delete from calls where id = ? and result is null", call_id)
+
+    async def forget(self, call_id: str, refusal: Result) -> None:
+        """Frees the key of a call that was refused, unless a retry of it has done so and has come further."""
+        await self.rows("delete from calls where id = ? and result = ?", call_id, encode(refusal))
 
     async def jobs(self) -> list[str]:
         return [job for (job,) in await self.rows("select id from jobs where backend = ?", self._backend)]

@@ -3,27 +3,18 @@
 import asyncio
 import hashlib
 import re
-import ssl
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
-import httpx
 import msgspec
 from msgspec import Raw, Struct
 
-from llmgate import ConfigError
-from llmgate.protocol import loads
+from llmgate_batch.deferred.api import Api, StatusError, base_url
 from llmgate_batch.deferred.provider import Progress, ProviderError, Result
 
-T = TypeVar("T")
-
-_TIMEOUT = httpx.Timeout(120, connect=10)
-_NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout, httpx.ProxyError)
 _CLOCK_SKEW = 3600
-_LONGEST_MESSAGE = 2000
 _QUEUE_FULL = "token_limit_exceeded"
 _ACCOUNT_ID = re.compile(r"\b(?:org-|proj_)[A-Za-z0-9]{8,}")
 
@@ -85,33 +76,31 @@ class OpenAIProvider:
         proxy: str | None = None,
         ca_file: Path | None = None,
     ) -> None:
-        self._base = base_url(url)
-        self._headers = {"authorization": f"Bearer {api_key.strip()}"} if api_key and api_key.strip() else {}
-        self._headers |= {name.lower(): value.strip() for name, value in (headers or {}).items()}
-        self._secrets = [word for value in self._headers.values() for word in value.split() if len(word) >= 8]
-        self._proxy = proxy
-        self._ca_file = ca_file
-        self._client: httpx.AsyncClient | None = None
+        key = {"authorization": f"Bearer {api_key.strip()}"} if api_key and api_key.strip() else {}
+        self._api = Api(base_url(url), key | dict(headers or {}), private=_ACCOUNT_ID, proxy=proxy, ca_file=ca_file)
 
     async def upload(self, path: str, bodies: Mapping[str, bytes]) -> str:
-        lines = [{"custom_id": name, "method": "POST", "url": path, "body": Raw(body)} for name, body in bodies.items()]
-        content = await asyncio.to_thread(msgspec.json.Encoder().encode_lines, lines)
-        form = {"data": {"purpose": "batch"}, "files": {"file": (_filename(bodies), content, "application/jsonl")}}
-        return (await self._request_json(_HasId, "POST", "files", **form)).id
+        file = f"{upload_name(bodies)}.jsonl", await asyncio.to_thread(input_file, path, bodies), "application/jsonl"
+        return (await self._api.json(_HasId, "POST", "files", data={"purpose": "batch"}, files={"file": file})).id
 
     async def find_uploads(self, custom_ids: Sequence[str]) -> Sequence[str]:
-        newest = await self._request_json(_Files, "GET", "files", params={"purpose": "batch"})  # Up to 10,000.
-        name = _filename(custom_ids)
+        newest = await self._api.json(_Files, "GET", "files", params={"purpose": "batch"})  # Up to 10,000.
+        name = f"{upload_name(custom_ids)}.jsonl"
         return [file.id for file in newest.data if file.filename == name]
 
     async def create(self, path: str, file_id: str) -> str:
         body = {"input_file_id": file_id, "endpoint": path, "completion_window": "24h"}
-        return (await self._request_json(_HasId, "POST", "batches", json=body)).id
+        try:
+            return (await self._api.json(_HasId, "POST", "batches", json=body)).id
+        except StatusError as error:
+            if error.reported.get("code") == _QUEUE_FULL:
+                raise ProviderError(str(error), error.status, queue_full=True) from None
+            raise
 
     async def find(self, file_id: str, since: float) -> str | None:
         query = {"limit": "100"}
         while True:
-            page = await self._request_json(_Page, "GET", "batches", params=query)
+            page = await self._api.json(_Page, "GET", "batches", params=query)
             for batch in page.data:
                 if batch.input_file_id == file_id:
                     return batch.id
@@ -123,11 +112,11 @@ class OpenAIProvider:
             query["after"] = page.data[-1].id
 
     async def poll(self, job_id: str) -> Progress:
-        batch = await self._request_json(_Batch, "GET", f"batches/{quote(job_id, '')}")
+        batch = await self._api.json(_Batch, "GET", f"batches/{quote(job_id, '')}")
         if batch.status not in ("completed", "failed", "expired", "cancelled"):
             return Progress("running", validating=batch.status == "validating")
         reported = (batch.errors and batch.errors.data) or []
-        errors = [(e.line, self._redact(e.message or str(e.code))) for e in reported]
+        errors = [(e.line, self._api.redact(e.message or str(e.code))) for e in reported]
         files = tuple(filter(None, (batch.output_file_id, batch.error_file_id)))
         return Progress(
             batch.status,  # type: ignore[arg-type]
@@ -138,123 +127,27 @@ class OpenAIProvider:
         )
 
     async def results(self, file_id: str) -> AsyncIterator[tuple[str, Result]]:
-        async with self._request("GET", f"files/{quote(file_id, '')}/content") as response:
-            async for text in _lines(response):
-                with suppress(ValueError):  # Its caller is told that there was no result.
-                    line = msgspec.convert(loads(text), _ResultLine)
-                    yield line.custom_id, self._without_secrets(_result(line))
+        async for line in self._api.lines(_ResultLine, f"files/{quote(file_id, '')}/content"):
+            yield line.custom_id, self._api.without_secrets(_result(line))
 
     async def cancel(self, job_id: str) -> None:
-        await self._request_json(object, "POST", f"batches/{quote(job_id, '')}/cancel")
+        await self._api.json(object, "POST", f"batches/{quote(job_id, '')}/cancel")
 
     async def delete(self, file_id: str) -> None:
-        async with self._request("DELETE", f"files/{quote(file_id, '')}") as response:
-            await response.aread()
+        await self._api.send("DELETE", f"files/{quote(file_id, '')}")
 
     async def aclose(self) -> None:
-        client, self._client = self._client, None
-        if client is not None:
-            await client.aclose()
-
-    async def _request_json(self, shape: type[T], method: str, path: str, **options: Any) -> T:
-        async with self._request(method, path, **options) as response:
-            try:
-                return msgspec.convert(loads(await response.aread()), shape)
-            except ValueError:
-                raise ProviderError("its answer is not that of a Batch API; check its URL") from None
-
-    @asynccontextmanager
-    async def _request(self, method: str, path: str, **options: Any) -> AsyncIterator[httpx.Response]:
-        try:
-            async with (await self._connected()).stream(method, path, **options) as response:
-                if not response.is_success:
-                    await response.aread()
-                    raise self._error_from(response)
-                yield response
-        except httpx.HTTPError as error:
-            # The error's own text may name the address, or quote a header.
-            sent = not isinstance(error, _NEVER_SENT)
-            raise ProviderError(f"it did not answer ({type(error).__name__})", sent=sent) from None
-
-    async def _connected(self) -> httpx.AsyncClient:
-        if self._client is None:
-            tls = await asyncio.to_thread(self._ssl_context)
-            self._client = self._client or httpx.AsyncClient(
-                base_url=self._base,
-                headers=self._headers,
-                timeout=_TIMEOUT,
-                verify=tls,
-                proxy=self._proxy,
-                trust_env=False,
-            )
-        return self._client
-
-    def _ssl_context(self) -> ssl.SSLContext:
-        if self._base.scheme == "http":
-            return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # Loading certificates is slow.
-        try:
-            return ssl.create_default_context(cafile=self._ca_file) if self._ca_file else httpx.create_ssl_context()
-        except OSError:
-            raise ProviderError("the gateway cannot read its certificates (ca_file)", sent=False) from None
-
-    def _error_from(self, response: httpx.Response) -> ProviderError:
-        status, wait = response.status_code, response.headers.get("retry-after", "")
-        if status == 401:  # Its own words may quote part of the key.
-            return ProviderError("it refused the gateway's credentials (401)", status)
-        message, code = f"it answered {status}", None
-        with suppress(ValueError, LookupError, TypeError):
-            reported = loads(response.content)["error"]
-            message += f": {self._redact(str(reported if isinstance(reported, str) else reported['message']))}"
-            code = reported["code"]
-        retry_after = float(wait) if wait.isdecimal() else None
-        return ProviderError(message, status, retry_after=retry_after, queue_full=code == _QUEUE_FULL)
-
-    def _without_secrets(self, result: Result) -> Result:
-        """A result may be kept on disk, and a failure may quote the key."""
-        if result.status < 300 and not result.body.get("error"):
-            return result
-        body = self._redact(result.body)
-        if result.status == 401 and isinstance(body.get("error"), dict):
-            body["error"].pop("message", None)  # It may quote only part of the key.
-        return Result(result.status, body)
-
-    def _redact(self, reported: Any) -> Any:
-        if isinstance(reported, dict):
-            return {name: self._redact(value) for name, value in reported.items()}
-        if isinstance(reported, list):
-            return [self._redact(value) for value in reported]
-        if isinstance(reported, str):
-            for secret in self._secrets:
-                reported = reported.replace(secret, "[hidden]")
-            return _ACCOUNT_ID.sub("[hidden]", reported)[:_LONGEST_MESSAGE]
-        return reported
+        await self._api.aclose()
 
 
-def base_url(url: str) -> httpx.URL:
-    """As for a backend, a bare host means /v1."""
-    try:
-        base = httpx.URL(url.strip() if "://" in url else f"http://{url.strip()}")
-    except httpx.InvalidURL:
-        base = httpx.URL()
-    if base.scheme not in ("http", "https") or not base.host or base.query or base.userinfo:
-        raise ConfigError("url must be like https://api.example.com/v1, with no login or query.")
-    return base.copy_with(path=base.path.rstrip("/") or "/v1")
+def input_file(path: str, bodies: Mapping[str, bytes]) -> bytes:
+    lines = [{"custom_id": name, "method": "POST", "url": path, "body": Raw(body)} for name, body in bodies.items()]
+    return msgspec.json.Encoder().encode_lines(lines)
 
 
-def _filename(custom_ids: Iterable[str]) -> str:
-    return f"llmgate-{hashlib.sha256(' '.join(custom_ids).encode()).hexdigest()[:32]}.jsonl"
-
-
-async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
-    """httpx's own would also break at U+2028, which JSON may hold."""
-    pieces: list[bytes] = []
-    async for chunk in response.aiter_bytes():
-        *ends, rest = chunk.split(b"\n")
-        for end in ends:
-            yield b"".join([*pieces, end])
-            pieces.clear()
-        pieces.append(rest)
-    yield b"".join(pieces)
+def upload_name(custom_ids: Iterable[str]) -> str:
+    """By this name, an upload whose answer was lost is found again."""
+    return f"llmgate-{hashlib.sha256(' '.join(custom_ids).encode()).hexdigest()[:32]}"
 
 
 def _result(line: _ResultLine) -> Result:
