@@ -4,6 +4,7 @@ import json
 import re
 import socket
 import struct
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -165,6 +166,12 @@ async def serving(*command, **options):
         if process.returncode is None:
             process.terminate()
         await process.communicate()
+
+
+async def run_command(*arguments):
+    done = await asyncio.to_thread(subprocess.run, [*LLMGATE, *arguments], capture_output=True, text=True, timeout=60)
+    assert "Traceback" not in done.stderr
+    return done.returncode, done.stdout + done.stderr
 
 
 urlpatterns = []

@@ -4,7 +4,6 @@ import json
 import re
 import shlex
 import signal
-import subprocess
 import sys
 import tomllib
 from importlib.metadata import EntryPoint
@@ -19,17 +18,12 @@ from llmgate import Gateway, __version__
 from llmgate.cli import main
 from llmgate.testing import DEFAULT_ANSWER, Answer, SimulatedServer, chat_body, loopback_client, rig, serve, until
 from tests.support import LLMGATE, SSE_HEAD, chunked, chunks_of, delta, raw_server, serving, text_of
+from tests.support import run_command as run
 
 
 @pytest.fixture(autouse=True)
 def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-async def run(*arguments):
-    done = await asyncio.to_thread(subprocess.run, [*LLMGATE, *arguments], capture_output=True, text=True, timeout=60)
-    assert "Traceback" not in done.stderr
-    return done.returncode, done.stdout + done.stderr
 
 
 async def test_version_and_help():
@@ -259,11 +253,12 @@ async def test_status_prints_the_pages_data_with_names_as_text(monkeypatch):
         assert "LLMGATE_KEY" in (await run("status", test.url))[1]
         monkeypatch.setenv("LLMGATE_KEY", "sk-admin")
         status, said = await run("status", f"{test.url}/v1/")
-        assert json.loads((await run("status", f"{test.url}/status", "--json"))[1])["calls"][0]["why"] == "ranked first"
+        data = json.loads((await run("status", f"{test.url}/status", "--json"))[1])
+        assert data["calls"][0]["reason"] == "ranked first"
     assert status == 0
     assert "\x1b" not in said
     assert all(
-        part in said for part in ("0 of 4 slots", r"o\x1b[2Jps", "ranked first", "1 calls, 0 failed", "Plugin slots")
+        part in said for part in ("0 of 4 slots", r"o\x1b[2Jps", "was answered", "1 calls, 0 failed", "Plugin slots")
     )
     assert "no gateway answers" in (await run("status", test.url))[1]
 

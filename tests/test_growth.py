@@ -56,8 +56,10 @@ async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(caplo
         gc.collect()
         return sys.getallocatedblocks(), len(asyncio.all_tasks())
 
-    gateway = Gateway(backends, [{"use": "failover", "pause": 0}, {"use": "log", "batch_seconds": 0}], open=True)
-    gateway.stores.hints = LocalHints(2000)  # Full within the first round.
+    plugins = [{"use": "failover", "pause": 0}, {"use": "log", "batch_seconds": 0}]
+    # Both of these bounded tables are full within the first round.
+    gateway = Gateway(backends, [*plugins, {"use": "calls", "most_bytes": 1 << 20}], open=True)
+    gateway.stores.hints = LocalHints(2000)
     async with gateway.lifespan():
         (early, early_tasks), (late, late_tasks) = await blocks_after(10_000), await blocks_after(50_000)
     assert statuses == {200, 404, 500, None}

@@ -383,3 +383,14 @@ async def test_a_listed_origin_passes_its_preflight_with_no_key():
         reply = await test.client.options(CHAT, headers=asked | {"origin": "https://chat.example"})
         assert (reply.status_code, reply.headers["access-control-allow-headers"]) == (200, "authorization")
         assert (await test.client.options(CHAT, headers=asked | {"origin": "https://evil.example"})).status_code == 403
+
+
+async def test_a_hint_is_given_only_for_a_misspelled_or_shortened_name():
+    meant = {"/v1/chat": "/v1/chat/completions", "/admin/backend": "/admin/backends", "/v1/mdoels": "/v1/models"}
+    async with rig(SimulatedServer(["llama3.1:8b", "gpt-oss-20b"])) as test:
+        for path, known in meant.items():
+            assert f"Did you mean '{known}'?" in (await test.client.get(path)).text
+        for path in ("/admin/keys", "/api/push", "/api/create", "/v1/batches", "/v1/moderations", "/v1/audio/voices"):
+            assert f"There is no route '{path}'.\"" in (await test.client.get(path)).text
+        assert "Did you mean 'llama3.1:8b'?" in (await test.chat(model="llama3")).text
+        assert "Did you mean" not in (await test.chat(model="gpt-4o")).text

@@ -23,7 +23,7 @@ from llmgate.reply import Reply
 from llmgate.routes import Endpoint, ModelRoute
 from llmgate.server.middleware import GatewayMiddleware
 from llmgate.server.request import read_json
-from llmgate.stores import Broadcast, HintStore, Hold, MemoStore, Quota, RateStore, SlotStore
+from llmgate.stores import Broadcast, HintStore, History, HistoryStore, Hold, MemoStore, Quota, RateStore, SlotStore
 from llmgate.stores.memory import LocalMemos
 from llmgate.upstream.transports.base import Transport, UpstreamRequest, UpstreamResponse
 
@@ -32,9 +32,9 @@ __version__ = "0.1.0"
 __all__ = [
     "Attempt", "Backend", "BackendError", "Block", "Broadcast", "Call", "CallNext", "Caller", "Candidates", "Claim",
     "Client", "ConfigError", "Count", "Endpoint", "Failure", "Gateway", "GatewayError", "GatewayMiddleware", "Group",
-    "Headers", "HintStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore", "Message", "ModelRoute",
-    "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore", "Record", "Reply",
-    "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Team", "Transport", "UpstreamRequest",
-    "UpstreamResponse", "Usage", "Wait", "__version__", "backoff", "checked", "fan_out", "hookimpl", "invalid", "printable",
-    "read_json", "read_toml", "without_overflow",
+    "Headers", "HintStore", "History", "HistoryStore", "Hold", "Lease", "Limits", "Load", "LocalMemos", "MemoStore",
+    "Message", "ModelRoute", "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore",
+    "Record", "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Team", "Transport",
+    "UpstreamRequest", "UpstreamResponse", "Usage", "Wait", "__version__", "backoff", "checked", "fan_out", "hookimpl",
+    "invalid", "printable", "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from llmgate.backends.backend import Backend, without_overflow
 from llmgate.errors import NoBackendError
-from llmgate.record import Attempt
+from llmgate.record import Attempt, Wait
 
 
 class Group(Struct, eq=False):
@@ -119,12 +119,15 @@ class Claim(Struct, kw_only=True):
     """The rest of a call that has started is held to no queue or wait limit."""
     avoid: frozenset[str] = frozenset()
     group: Group | None = None
-    waits_for: str = ""
-    """`admit` writes this and `wait_detail` when the dispatch has to wait."""
-    wait_detail: str = ""
+    wait: Wait | None = None
+    """`admit` sets it when the dispatch has to wait."""
+
+    @property
+    def waits_for(self) -> str:
+        return self.wait.waited_for if self.wait else ""
 
     def copy(self) -> "Claim":
-        return replace(self, savings=self.savings.copy(), reasons=self.reasons.copy())
+        return replace(self, savings=self.savings.copy(), reasons=self.reasons.copy(), wait=None)
 
 
 class Lease(Struct, eq=False):

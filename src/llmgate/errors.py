@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from enum import Flag, StrEnum, auto
+from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -155,11 +156,21 @@ def invalid(message: str, param: str | None = None, *, code: str = "invalid_requ
     return GatewayError(400, message, code=code, param=param)
 
 
-def suggest(word: str, known: Iterable[str], most: int = 1, cutoff: float = 0.5) -> str:
-    """A sentence that offers the nearest spellings, or nothing."""
-    by_case = {name.lower(): name for name in known}
-    near = get_close_matches(word[:200].lower(), by_case, n=most, cutoff=cutoff)
-    return f" Did you mean {' or '.join(repr(by_case[name]) for name in near)}?" if near else ""
+def suggest(word: str, known: Iterable[str], most: int = 1, *, parts: bool = True) -> str:
+    """A sentence that offers the names which the word misspells or, with `parts`, shortens or extends. Or nothing."""
+    likeness = {name: _likeness(word[:200].lower(), name.lower(), parts) for name in known}
+    near = sorted(filter(likeness.get, likeness), key=lambda name: (-likeness[name], name))[:most]
+    return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+
+
+def _likeness(word: str, name: str, parts: bool) -> float:
+    shared = commonprefix([word, name]).rfind("/") + 1  # Two paths are not alike for being in one folder.
+    word, name = word[shared:], name[shared:]
+    ratio, (short, long) = SequenceMatcher(None, word, name).ratio(), sorted((word, name), key=len)
+    wrong = sum(map(str.__ne__, word, name)) if len(word) == len(name) > 2 else None
+    misspelled = ratio >= 0.8 or wrong == 1 or (wrong == 2 and sorted(word) == sorted(name))
+    is_part = parts and len(short) > 2 and (long.startswith(short) or long.endswith(short))
+    return ratio if misspelled or is_part else 0
 
 
 def printable(text: str) -> str:

@@ -76,7 +76,7 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
             waiting.discard(call)
             if type(lease) is not Lease or lease.backend not in backends:
                 raise PluginError(chain.admit.plugin, "admit must yield a Lease on one of the backends it was given")
-            lease.backend.in_flight += lease.slots
+            lease.backend.count_in_flight(call.model, lease.slots)
             try:
                 call.client.accepted()
                 async with chain.attempt(replace(call, lease=lease)) as reply:  # The `attempt` hooks, around `Relay`.
@@ -85,13 +85,11 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
                 error.backend = error.backend or lease.backend  # An `attempt` hook may have raised it.
                 raise
             finally:
-                lease.backend.in_flight -= lease.slots
+                lease.backend.count_in_flight(call.model, -lease.slots)
     finally:
         if call in waiting:
             waiting.discard(call)
-            waited, claim = monotonic() - began, call.claim
-            wait = Wait(call.model, time() - waited, waited, claim.waits_for, claim.wait_detail)
-            call.record.waits_in_vain = (*call.record.waits_in_vain, wait)
+            _record_wait_in_vain(call, monotonic() - began)
 
 
 async def authenticate(chain: Chain, call: Call) -> Call:
@@ -143,6 +141,11 @@ def observe(chain: Chain, call: Call, background: BackgroundTasks) -> None:
         else:
             if result is not None and inspect.isawaitable(result):
                 background.spawn(result, f"Plugin {step.plugin!r} failed to observe call {record.id}.")
+
+
+def _record_wait_in_vain(call: Call, waited: float) -> None:
+    wait = replace(call.claim.wait or Wait(call.model, time() - waited), waited=waited)
+    call.record.waits_in_vain = (*call.record.waits_in_vain, wait)
 
 
 def _record_reply(call: Call, reply: Reply, began: float) -> None:

@@ -66,12 +66,12 @@ class Attempt(Struct):
 
 
 class Wait(Struct, frozen=True):
-    """A wait in the queue that ended with no slot."""
+    """A wait in the queue."""
 
     model: str
     started: float
     """Unix time."""
-    waited: float
+    waited: float = 0.0
     waited_for: str = ""
     wait_detail: str = ""
 
@@ -98,6 +98,7 @@ class Record(Struct):
     by_caller: bool = False
     """It failed for what the caller asked, and not by a fault of a server or the gateway."""
     waits_in_vain: Sequence[Wait] = ()
+    """Those that ended with no slot."""
     first_event: float | None = None
     """From arrival to the first event of the answer."""
     duration: float = 0.0

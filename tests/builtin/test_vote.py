@@ -165,7 +165,9 @@ async def test_a_streaming_client_gets_beats_then_the_winner_and_the_tally():
             await read_until(lines, ": keep-alive")
             hold.set()
             raw = "\n".join([*await read_until(lines, "[DONE]"), "", ""]).encode()
-        assert (text_of(raw), chunks_of(raw)[-1]["llmgate"]) == ("the winner", {"vote": "2/3", "backends": 3})
+        ballots = {"agreed": 2, "dissented": 1, "abstained": 0, "cancelled": 0}
+        result = {"vote": "2/3", "backends": 3, "ballots": ballots}
+        assert (text_of(raw), chunks_of(raw)[-1]["llmgate"]) == ("the winner", result)
         options = {"extra_body": {"redundancy": 3}, "stream_options": {"include_usage": True}}
         async with (
             openai_client(test.url) as sdk,

@@ -167,3 +167,21 @@ async def test_a_402_names_the_field_in_the_clients_dialect(sqlite, path, fields
     assert reply.status_code == 402 and f"Lower `{field}` to 5, or wait" in reply.text
     if path not in ("/v1/messages", "/api/chat"):  # Their errors have no such member.
         assert reply.json()["error"]["param"] == field
+
+
+async def test_a_caller_sees_its_own_usage_and_funds_and_an_admin_each_calls_cost(database):
+    keys, callers = members(ann="ml", bob="ml"), {"ann": {"monthly_budget": 8}}
+    async with database.gateway(SimulatedServer(answer=LONG), keys=keys, callers=callers, teams=ML) as test:
+        hers = (await spend(test, "ann", 3)).headers["x-request-id"]
+        await spend(test, "bob", 4)
+        account, [call] = await test.get("/v1/account"), (await test.get(f"/admin/calls/{hers}", "ops"))["data"]
+    assert [(each["team"], each["limit"], each["used"], each["left"]) for each in account["allowances"]] == [
+        (None, "8.00", "3.00", "5.00"),
+        ("ml", "20.00", "7.00", "13.00"),
+    ]
+    assert time.gmtime(account["allowances"][0]["resets"])[2:6] == (1, 0, 0, 0)
+    assert [(row["model"], row["calls"], row["completion_tokens"], row["cost"]) for row in account["usage"]] == [
+        ("sim", 1, 3, "3.00")
+    ]
+    assert call["cost"] == {"amount": "3.00", "currency": "USD"}
+    assert "It cost 3.00 USD." in call["timeline"][-1]["details"]

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from llmgate import Gateway, Hold, Quota
+from llmgate import Gateway, History, Hold, Quota
 from llmgate.testing import Answer, SimulatedServer, rig, until
 from tests.support import hang_up, queue_reaches
 
@@ -158,3 +158,26 @@ async def test_followers_have_heard_of_a_permanent_memo_when_put_returns(stores)
     await stores.memos.put("x/passing", b"3", 60)
     await stores.memos.put("x/never", None)
     assert heard == [("x/early", b"1"), (f"x/{ODD}", b"2"), ("x/early", None)]
+
+
+async def entries_of(stores, history, containing=b""):
+    return [entry async for entry in stores.history.read(history, containing)]
+
+
+async def test_a_history_is_read_newest_first_and_its_largest_group_gives_way(stores):
+    history, other = History(ODD, 10_000, 60), History("other", 100, 60)
+    stores.history.add(history, ODD, rare := "rare é \\ % \n".encode())
+    stores.history.add(other, "", b"apart")
+    for number in range(1500):
+        stores.history.add(history, "common", b"entry %04d" % number)
+    stores.history.add(history, "common", b"x" * 10_001)
+    assert await entries_of(stores, history) == [*(b"entry %04d" % number for number in range(1499, 501, -1)), rare]
+    assert await entries_of(stores, history, "é \\ %".encode()) == [rare]
+    await stores.history.clear(history)
+    assert (await entries_of(stores, history), await entries_of(stores, other)) == ([], [b"apart"])
+
+
+async def test_a_historys_entries_expire(stores):
+    stores.history.add(History("h", 100, 60), "", b"entry")
+    await eventually(lambda: entries_of(stores, History("h", 100, 0.02)), [])
+    assert await entries_of(stores, History("h", 100, 60)) == []

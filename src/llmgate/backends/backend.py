@@ -102,9 +102,9 @@ class Backend:
         self.tags = dict(tags or {})
         self.routes = routes
         for route in set(routes or ()) - _ROUTE_NAMES:
-            if hint := suggest(route, _ROUTE_NAMES, cutoff=0.7):  # Any other name may be a plugin's.
+            if hint := suggest(route, _ROUTE_NAMES, parts=False):  # Any other name may be a plugin's.
                 raise ConfigError(f"routes has no {route!r}.{hint}")
-        if kind and not any(known in kind for known in BUILT_IN) and (hint := suggest(kind, BUILT_IN, cutoff=0.7)):
+        if kind and not any(known in kind for known in BUILT_IN) and (hint := suggest(kind, BUILT_IN, parts=False)):
             raise ConfigError(f"there is no kind {kind!r}.{hint}")  # The pool checks other names, which may be added.
         self.calls_per_minute, self.tokens_per_minute = calls_per_minute, tokens_per_minute
         self.weight = weight

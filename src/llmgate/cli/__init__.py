@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from llmgate import ConfigError, GatewayError, __version__
-from llmgate.cli import check, demo, explain, generate, plugins, schema, serve, status
+from llmgate.cli import calls, check, demo, explain, generate, plugins, schema, serve, status
 from llmgate.errors import suggest
 from llmgate.hooks.loader import Installed
 
@@ -16,6 +16,7 @@ COMMANDS = {
     "demo": demo.command,
     "check": check.command,
     "status": status.command,
+    "calls": calls.command,
     "explain": explain.command,
     "init": generate.init,
     "keygen": generate.keygen,

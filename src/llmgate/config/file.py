@@ -68,7 +68,7 @@ def _variable(found: re.Match[str], where: str) -> str:
         raise ConfigError(f"{where}: write a variable as ${{NAME}} or ${{NAME:-default}}, and a literal ${{ as $${{.")
     value = os.environ.get(name)
     if value is None and default is None:
-        hint = suggest(name, os.environ, cutoff=0.8)
+        hint = suggest(name, os.environ, parts=False)
         raise ConfigError(f"{where}: the environment variable {name} is not set.{hint}")
     return value or default or ""
 

@@ -19,7 +19,7 @@ from llmgate.protocol import Json
 GROUP = "llmgate.plugins"
 DEFAULTS = (
     *("limits", "health", "balance", "affinity", "slots", "failover", "heartbeat", "fanout"),
-    *("followups", "responses", "translate", "repair", "ollama", "log", "metrics", "status", "admin"),
+    *("followups", "responses", "translate", "repair", "ollama", "log", "calls", "metrics", "status", "admin"),
 )
 
 

@@ -72,7 +72,9 @@ class Relay(Struct, eq=False):
         self._on_first_token, task = lease.on_first_token, call.claim.task
         placed = lease.waited_for, lease.rank, lease.tokens_in_use
         self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, task, *placed)
-        self._attempt.started, self._attempt.wait_detail = time(), call.claim.wait_detail
+        self._attempt.started = time()
+        if call.claim.wait is not None:
+            self._attempt.wait_detail = call.claim.wait.wait_detail
         lease.attempt, self._index = self._attempt, len(call.record.attempts)
         call.record.attempts.append(self._attempt)
         self._http.acquire()

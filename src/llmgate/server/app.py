@@ -83,7 +83,7 @@ class HttpApp:
         if endpoint is not None:
             return self._serve_endpoint(call, client, *endpoint, receive, send)
         if route is None:
-            near = suggest(path, {known.path for known in router.gated.values()} | {"/v1/models"})
+            near = suggest(path, router.paths())
             return client.fail(GatewayError(404, f"There is no route {path[:200]!r}.{near}", code="route_not_found"))
         if method != "POST" and (route.gated or method not in _PASSTHROUGH_METHODS):
             return client.fail(no_websocket() if b"sec-websocket-key" in headers.raw else _wrong_method(route))

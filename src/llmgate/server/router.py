@@ -53,6 +53,11 @@ class Router:
             else:
                 raise ConfigError(f"plugin {plugin!r}: endpoints must return a list of Route, Endpoint or ModelRoute.")
 
+    def paths(self) -> set[str]:
+        """Those that have no parameter."""
+        added = {getattr(endpoint.route, "path", "/") for endpoint in self.endpoints}
+        return {route.path for route in self.gated.values()} | {path for path in added if "{" not in path}
+
     def model_route(self, path: str) -> ModelRoute | None:
         return self.gated.get(path.lower())
 

@@ -1,6 +1,6 @@
 """State that several workers would have to share. It lives in memory until a plugin replaces a store."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -74,6 +74,26 @@ class MemoStore(Protocol):
         """Calls `changed` with each permanent memo, and then whenever any worker puts or removes one."""
 
 
+class History(Struct, frozen=True):
+    """Names a series of entries, and says how much of it to keep and for how long."""
+
+    name: str
+    most_bytes: int
+    seconds: float
+
+
+class HistoryStore(Protocol):
+    """Recent entries, each some UTF-8 text. When a history is full, its largest group loses its oldest."""
+
+    def add(self, history: History, group: str, entry: bytes) -> None:
+        """Must not block or raise."""
+
+    def read(self, history: History, containing: bytes = b"") -> AsyncGenerator[bytes]:
+        """The entries that contain these bytes, newest first."""
+
+    async def clear(self, history: History) -> None: ...
+
+
 class Broadcast(Protocol):
     """Carries the scheduler's messages to the other workers, in order. It may lose some."""
 
@@ -87,10 +107,12 @@ class Broadcast(Protocol):
 class Stores:
     """`gateway.stores`. It outlives a reload; a plugin replaces a store in its `lifespan`."""
 
-    def __init__(self, slots: SlotStore, hints: HintStore, rates: RateStore, memos: MemoStore) -> None:
+    def __init__(
+        self, slots: SlotStore, hints: HintStore, rates: RateStore, memos: MemoStore, history: HistoryStore
+    ) -> None:
         self._permanent: dict[str, bytes] = {}
         self._followers: dict[MemoWatcher, str] = {}
-        self.slots, self.hints, self.rates, self.memos = slots, hints, rates, memos
+        self.slots, self.hints, self.rates, self.memos, self.history = slots, hints, rates, memos, history
         self.broadcast: Broadcast | None = None
         """None while this is the only worker."""
         self.unavailable: Callable[[], bool] = lambda: False

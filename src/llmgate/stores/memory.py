@@ -9,10 +9,11 @@ from llmgate.backends.backend import Backend
 from llmgate.claim import Lease
 from llmgate.config.settings import MIB
 from llmgate.stores import Hold, MemoWatcher, Quota, Stores
+from llmgate.stores.history import LocalHistory
 
 
 def local_stores() -> Stores:
-    return Stores(LocalSlots(), LocalHints(), LocalRates(), LocalMemos())
+    return Stores(LocalSlots(), LocalHints(), LocalRates(), LocalMemos(), LocalHistory())
 
 
 class LocalSlots:

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,7 +26,7 @@ from llmgate import (
     checked,
     hookimpl,
 )
-from llmgate_ledger import checking, media, money
+from llmgate_ledger import checking, media, money, own_use
 from llmgate_ledger.database import Database
 from llmgate_ledger.entries import Entry, entry_of
 from llmgate_ledger.location import Location
@@ -135,6 +136,11 @@ class Ledger:
         return {"database": str(self._location), "currency": self.pricing.currency} | running
 
     @hookimpl
+    async def account(self, call: Call) -> dict[str, list[Any]]:
+        describe = partial(own_use.describe, policies=self.policies, caller=call.caller, currency=self.pricing.currency)
+        return await self._running_service().report(describe)
+
+    @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:
         return list(checking.warnings(gateway, await gateway.callers(), self.pricing, self.policies))
 
@@ -157,7 +163,11 @@ class Ledger:
     def _entry(self, call: Call, outcome: str) -> Entry:
         reservation: Reservation | None = call.shared.get(_RESERVATION)
         policy, used = self.policies.of(call.caller), call.shared.get(_MEDIA, media.NO_MEDIA)
-        return entry_of(call, outcome, self.pricing, policy, used, reservation.billable if reservation else None)
+        entry = entry_of(call, outcome, self.pricing, policy, used, reservation.billable if reservation else None)
+        if not all(attempt.unpriced for attempt in entry.attempts):
+            amount = money.show(sum(attempt.cost for attempt in entry.attempts))
+            call.record.notes["cost"] = {"amount": amount, "currency": self.pricing.currency}
+        return entry
 
     def _running_service(self) -> Service:
         if self._service is None:

@@ -26,7 +26,7 @@ Listener = Callable[[bytes], None]
 
 SCRIPT = "".join(
     (files("llmgate_redis") / "lua" / f"{part}.lua").read_text()
-    for part in ("workers", "slots", "rates", "memos", "feeds", "batch")
+    for part in ("workers", "slots", "rates", "memos", "feeds", "history", "batch")
 )
 RECONNECT_SECONDS = 0.25
 _MAX_MISSED_ECHOES = 5

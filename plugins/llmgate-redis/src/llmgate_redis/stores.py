@@ -7,6 +7,7 @@ from llmgate_redis.broadcast import RedisBroadcast
 from llmgate_redis.client import Client
 from llmgate_redis.counters import Counters
 from llmgate_redis.hints import RedisHints
+from llmgate_redis.history import RedisHistory
 from llmgate_redis.memos import RedisMemos
 from llmgate_redis.options import Options
 from llmgate_redis.rates import RedisRates
@@ -29,6 +30,7 @@ class RedisStores:
             "hints": RedisHints(client, stores.hints),
             "rates": RedisRates(client, counters),
             "memos": self._memos,
+            "history": RedisHistory(client),
             "broadcast": RedisBroadcast(client),
             "unavailable": lambda: client.down,
         }

@@ -3,6 +3,7 @@
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
+from typing import Any
 
 from cachetools import LRUCache
 from msgspec import Struct, field
@@ -27,7 +28,7 @@ from llmgate import (
     hookimpl,
 )
 from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, TeamCaps, covers, entry_for, merged
-from llmgate.builtin.limits.replies import quota_headers, refusal
+from llmgate.builtin.limits.replies import allowance, quota_headers, refusal
 
 _NEVER_REACHED = 10**14
 _MOST_CACHED_CALLERS = 10_000
@@ -117,6 +118,17 @@ class RateLimits:
         await holds.once(call.model, reserve)
         async with call_next(call) as reply:
             yield reply
+
+    @hookimpl
+    async def account(self, call: Call) -> dict[str, list[dict[str, Any]]]:
+        rates, caps = call.gateway.stores.rates, self._caps(call)
+        hold = Hold(dict.fromkeys(caps, _NEVER_REACHED))  # A hold that is refused reads the counts, and changes none.
+        try:
+            if caps:
+                await rates.reserve(hold)
+        finally:
+            rates.settle(hold, dict.fromkeys(caps, 0))
+        return {"allowances": [allowance(cap, *hold.counts[quota]) for quota, cap in caps.items()]}
 
     @hookimpl
     async def check(self, gateway: Gateway) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from llmgate import GatewayError, Hold, Quota, Retry
 from llmgate.builtin.limits.caps import Cap
@@ -36,6 +37,18 @@ def quota_headers(hold: Hold, caps: Mapping[Quota, Cap]) -> dict[str, str]:
         headers[f"x-ratelimit-remaining-{unit}"] = str(max(quota.limit - count, 0))
         headers[f"x-ratelimit-reset-{unit}"] = "".join(_duration(resets - time.time() if quota.seconds else 1))
     return headers
+
+
+def allowance(cap: Cap, used: int, resets: float) -> dict[str, Any]:
+    return {
+        "name": cap.option.replace("_", " ") + (f" on {cap.pattern!r}" if cap.pattern else ""),
+        "team": cap.team,
+        "limit": cap.limit,
+        "used": used,
+        "left": max(cap.limit - used, 0),
+        "currency": None,
+        "resets": resets if used and resets < math.inf else None,
+    }
 
 
 def _duration(seconds: float) -> Iterator[str]:

@@ -4,12 +4,13 @@ import asyncio
 import math
 from collections import Counter
 from functools import partial
-from time import monotonic
+from time import monotonic, time
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from llmgate import Backend, Call, Candidates, GatewayError, Lease, Limits, SlotStore
+from llmgate import Backend, Call, Candidates, GatewayError, Lease, Limits, SlotStore, Wait
+from llmgate.builtin.slots.obstacles import describe_wait
 from llmgate.builtin.slots.rates import RateHold
 from llmgate.builtin.slots.scheduler import Scheduler
 from llmgate.builtin.slots.tokens.cost import reason_for
@@ -186,6 +187,7 @@ class Admission(Struct, eq=False):
                 pool_changed()
             if waiter.waiting:
                 self._call.client.queued()
+                self._note_wait()
             while waiter.waiting:
                 if stale:
                     stale = False
@@ -199,11 +201,18 @@ class Admission(Struct, eq=False):
         finally:
             unwatch()
             waiter.notify = None
+            if waiter.claim.wait is not None:
+                self._note_wait()  # The reason may have changed.
         if waiter.error is not None:
             try:
                 raise waiter.error
             finally:
                 waiter.error = None  # Heaps may keep the waiter a while, and must not keep the call with it.
+
+    def _note_wait(self) -> None:
+        waiter, claim = self._waiter, self._waiter.claim
+        wait = claim.wait or Wait(waiter.model, time(), wait_detail=describe_wait(waiter, self._driver.scheduler))
+        claim.wait = replace(wait, waited_for=waiter.waited_for or PREFILL)
 
     def _reason(self, backend: Backend, waited: bool) -> str:
         claim, ranked = self._waiter.claim, self._backends

@@ -113,9 +113,11 @@ class Vote:
             raise invalid(message, _FIELD, code="too_few_backends")
         await poll.run(ballots, call_next, distinct=self._distinct, enough=enough)
 
-        result = call.record.notes["vote"] = _result(call, poll)
+        counts = _counts(poll)
+        result = call.record.notes["vote"] = _result(call, poll, counts)
         score = f"{len(tally.winners)}/{size}"
         headers = {"x-llmgate-vote": score, "x-llmgate-vote-backends": str(result["backends"])}
+        headers["x-llmgate-vote-ballots"] = ", ".join(f"{name}={count}" for name, count in counts.items())
         answered = [ballot for ballot in poll.ballots if ballot.completion is not None]
         errors = [ballot.error for ballot in poll.ballots if ballot.error]
         if errors and not answered:
@@ -129,7 +131,7 @@ class Vote:
         assert winner.reply is not None
         answer, dialect = _with_usage(call, winner.reply, answered), call.route.dialect
         if call.stream or call.client.started or call.claim.task:  # The headers may not reach the client.
-            answer["llmgate"] = {"vote": score, "backends": result["backends"]}
+            answer["llmgate"] = {"vote": score, "backends": result["backends"], "ballots": counts}
         reply = winner.reply.with_headers(headers)
         if show_all:
             responses, majority = [_shown(ballot) for ballot in poll.ballots], answer if decided else None
@@ -153,7 +155,7 @@ def _with_usage(call: Call, winner: Reply, answered: list[Ballot]) -> Json:
     return answer
 
 
-def _result(call: Call, poll: Poll) -> dict[str, Any]:
+def _result(call: Call, poll: Poll, counts: dict[str, int]) -> dict[str, Any]:
     """An empty answer has no say, but where others have one, its server is at fault and is named."""
     winners = poll.tally.winners
     others = [ballot for number, ballot in enumerate(poll.ballots) if number not in winners]
@@ -163,8 +165,16 @@ def _result(call: Call, poll: Poll) -> dict[str, Any]:
         "backends": len({attempt.backend for attempt in call.record.attempts if attempt.outcome != "failed"}),
         "winners": [poll.ballots[number].backend for number in winners],
         "dissenters": [b.backend for b in others if b.counted or (winners and b.completion and is_empty(b.completion))],
-        "abstained": len(poll.ballots) - poll.tally.pending - sum(ballot.counted for ballot in poll.ballots),
+        "abstained": counts["abstained"],
+        "cancelled": counts["cancelled"],
     }
+
+
+def _counts(poll: Poll) -> dict[str, int]:
+    """Each ballot is in one of these. It is cancelled if the vote is decided without it."""
+    agreed, counted, cancelled = len(poll.tally.winners), sum(b.counted for b in poll.ballots), poll.tally.pending
+    abstained = len(poll.ballots) - cancelled - counted
+    return {"agreed": agreed, "dissented": counted - agreed, "abstained": abstained, "cancelled": cancelled}
 
 
 def _shown(ballot: Ballot) -> dict[str, Any]:
