@@ -109,11 +109,11 @@ async def test_tokens_in_use_and_the_reason_for_a_wait_are_shown(caplog):
             (backend,) = (await test.client.get("/admin/status")).json()["backends"]
         await second
         await test.idle()
-        status, counted = (await test.client.get("/admin/status")).json(), (await test.client.get("/metrics")).text
+        listed, counted = (await test.client.get("/admin/calls")).json(), (await test.client.get("/metrics")).text
     assert "for memory" in next(effect for step, _, effect in steps if step == "predict")
     assert 'llmgate_kv_tokens_in_use{backend="a",rank="0"} 9008.0' in metrics
     assert (backend["tokens_in_use"], backend["kv_tokens"]) == (9008, 10_000)
-    assert status["calls"][0]["waited_for"] == "memory"
+    assert listed["data"][0]["waited_for"] == "memory"
     assert 'llmgate_waits_total{model="sim",reason="memory"} 1.0' in counted
     assert "waited_for=memory" in caplog.text
 

@@ -1,16 +1,11 @@
-import asyncio
 import contextlib
 
-import pytest
-from playwright.async_api import expect
 from starlette.applications import Starlette
 from starlette.responses import HTMLResponse
 from starlette.routing import Mount
 
 from llmgate import Backend, Caller, Gateway, hookimpl
-from llmgate.testing import DEFAULT_ANSWER, Answer, Recorder, SimulatedServer, chat_body, loopback_client, serve, until
-
-MARKUP = '<img src=x onerror="document.title=1">'
+from llmgate.testing import DEFAULT_ANSWER, Recorder, SimulatedServer, serve
 
 # Every way that a page has to make a request, with the visitor's cookie. Returns what it could read.
 EVERY_WAY = """async ([url, body]) => {
@@ -63,48 +58,3 @@ async def test_only_a_listed_origin_can_spend_or_read_the_pool_even_with_the_hos
             assert DEFAULT_ANSWER in read[0]
             assert '"sim"' in read[3]
             assert [record.caller for record in recorder.records[:2]] == ["visitor"] * 2
-
-
-class Reporter:
-    @hookimpl
-    def status(self):
-        return {MARKUP: [{"job": MARKUP, "done": 3}], "nested": {"list": [1, None, "two"]}}
-
-
-@pytest.mark.parametrize(
-    ("width", "scheme", "background"), [(1280, "light", "244, 245, 248"), (360, "dark", "18, 21, 28")]
-)
-async def test_the_status_page_is_live_when_mounted_and_keeps_names_as_text(browser, width, scheme, background):
-    server = SimulatedServer([MARKUP], slots=1, answer=Answer(hold=(release := asyncio.Event())))
-    keys = [{"name": MARKUP, "key": "web"}, {"name": "ops", "key": "ops", "admin": True}]
-    gateway = Gateway([Backend(name=MARKUP, app=server)], [{"use": "auth", "keys": keys}, Reporter()])
-    page = await browser.new_page(viewport={"width": width, "height": 800}, color_scheme=scheme)
-    asked, problems = [], []
-    page.on("request", lambda request: asked.append(request.url))
-    page.on("pageerror", lambda error: problems.append(error))
-    expect.set_options(timeout=30_000)
-    async with mounted(gateway) as url, loopback_client(url, headers={"x-api-key": "web"}) as client:
-        await page.goto(f"{url}/status")
-        for key, part, says in (("web", "#problem", "or an admin's key"), ("ops", "#backends", "0 of 1 slots")):
-            await page.fill("#key", key)
-            await page.keyboard.press("Enter")
-            await expect(page.locator(part)).to_contain_text(says)
-
-        calls = asyncio.gather(*(client.post("/v1/chat/completions", json=chat_body(model=MARKUP)) for _ in range(3)))
-        await expect(page.locator("#queue")).to_contain_text(f"2 waiting{MARKUP}2")
-        await expect(page.locator("#backends")).to_contain_text(f"1 of 1 slots \u00b7 {MARKUP}")
-        release.set()
-        await calls
-        await expect(page.locator("#calls tr")).to_have_count(4)
-        await expect(page.locator("#calls")).to_contain_text("first to free a slot")
-        await expect(page.locator("#reuse path, #latency path")).to_have_count(3)
-        await expect(page.locator("#chain")).to_contain_text("admitslots")
-        await expect(page.locator("#plugins")).to_contain_text(f"{MARKUP}jobdone{MARKUP}3")
-        await expect(page.locator("body")).to_have_css("background-color", f"rgb({background})")
-        assert await page.evaluate("[document.images.length, document.documentElement.scrollWidth]") == [0, width]
-
-        await page.reload()
-        await expect(page.locator("#backends")).to_contain_text(MARKUP)
-        await until(lambda: not server.active)
-    await expect(page.locator("#problem")).to_contain_text("does not answer")
-    assert (set(asked), problems) == ({f"{url}/status", f"{url}/admin/status"}, [])

@@ -1,99 +1,90 @@
 import json
-import os
 import time
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from llmgate import ConfigError, printable
+from llmgate import printable
+from llmgate.cli import remote
 from llmgate.cli.common import Run
-from llmgate.upstream.address import Address
 
-KEY_VARIABLE = "LLMGATE_KEY"
 _MOST_CALLS = 10
+_MOST_MODELS = 5
+_OUTAGE_SECONDS = 3600
 
 
 def command(parser: ArgumentParser) -> Run:
     """Show what a running gateway is doing, as its status page does."""
-    parser.epilog = f"If the gateway has an authenticator, put an admin's key in {KEY_VARIABLE}."
-    parser.add_argument("url", nargs="?", default="http://127.0.0.1:4000", help="the gateway (default: %(default)s)")
-    parser.add_argument("--json", action="store_true", help="print the data as it came")
+    parser.add_argument("url", nargs="?", default=remote.DEFAULT_URL, help="the gateway (default: %(default)s)")
+    remote.add_output(parser)
     return _run
 
 
 def _run(options: Namespace) -> None:
-    data = _fetch(options.url)
+    data = remote.fetch(options.url, "/admin/status")
+    if "calls" in data["chain"]["observe"]:
+        data["calls"] = remote.fetch(options.url, "/admin/calls", {"limit": data["recent_calls"]})["data"]
     print(json.dumps(data, indent=2) if options.json else "\n".join(map(printable, _report(data))))
-
-
-def _fetch(url: str) -> dict[str, Any]:
-    import httpx
-
-    address = Address.parse(url.strip().rstrip("/").removesuffix("/status"))
-    origin, key = f"{address.scheme}://{address.authority}", os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"{KEY_VARIABLE} holds characters that no key has.")
-    headers = {"authorization": f"Bearer {key}"} if key else {}
-    try:
-        reply = httpx.get(origin + address.locate("/admin/status"), headers=headers, trust_env=False)
-    except httpx.HTTPError as error:
-        raise ConfigError(f"no gateway answers at {origin}: {error}") from None
-    if reply.status_code in (401, 403):
-        raise ConfigError(f"the gateway answered {reply.status_code}. Put an admin's key in {KEY_VARIABLE}.")
-    if reply.status_code != 200 or not reply.content.startswith(b'{"version"'):
-        raise ConfigError(f"{origin} answered {reply.status_code}, with no status. If it is mounted, add its prefix.")
-    data: dict[str, Any] = reply.json()
-    return data
 
 
 def _report(data: dict[str, Any]) -> Iterator[str]:
     yield f"llmgate {data['version']}, worker {data['worker']}"
     yield "Backends"
-    yield from _columns([_backend(backend) for backend in data["backends"]])
+    yield from remote.columns([_backend(backend, data["now"]) for backend in data["backends"]])
     yield f"Queue: {sum(data['queue'].values())} waiting"
-    yield from _columns(list(data["queue"].items()))
-    for label, seconds in (("Last minute", 60), ("Last 15 minutes", 900)):
-        yield f"{label}: {_summary([period for period in data['history'] if period['start'] > data['now'] - seconds])}"
-    yield "Recent calls"
-    yield from _columns([_call(call) for call in data["calls"][:_MOST_CALLS]])
+    yield from remote.columns([_waiting(group, data["now"]) for group in data["queue_by_model"]])
+    if data["queue"]:
+        yield "  From " + ", ".join(f"{caller} ({calls})" for caller, calls in data["queue"].items())
+    yield f"Last minute: {_summary(data['last_minute'])}"
+    yield f"Last 15 minutes: {_summary(data['last_15_minutes'])}"
+    yield "Recent calls" if "calls" in data else "Recent calls: none are kept, because the calls plugin is disabled"
+    yield from remote.columns([_call(call) for call in data.get("calls", [])[:_MOST_CALLS]])
     yield "Chain"
-    yield from _columns([(hook, " > ".join(names) or "none") for hook, names in data["chain"].items()])
+    yield from remote.columns([(hook, " > ".join(names) or "none") for hook, names in data["chain"].items()])
     for name, report in data["plugins"].items():
         yield f"Plugin {name}"
         rows = report.items() if isinstance(report, dict) else [("", report)]
-        yield from _columns([(key, json.dumps(value, ensure_ascii=False)) for key, value in rows])
+        yield from remote.columns([(key, json.dumps(value, ensure_ascii=False)) for key, value in rows])
 
 
-def _backend(backend: dict[str, Any]) -> Sequence[object]:
-    limit = f"of {backend['slots']} slots" if backend["slots"] and not backend["on_demand"] else "in flight"
+def _backend(backend: dict[str, Any], now: float) -> Sequence[object]:
+    use = [_slot_use(**row) for row in backend["slot_use"]] or ["no model loaded"]
     if backend["kv_tokens"]:
-        limit += f", {backend['tokens_in_use']:,} of {backend['kv_tokens']:,} tokens"
-    models = ", ".join(backend["models"][:5]) + ", ..." * (len(backend["models"]) > 5)
-    return backend["name"], backend["state"], f"{backend['in_flight']} {limit}", backend["url"], models, backend["note"]
+        use.append(f"{backend['tokens_in_use']:,} of {backend['kv_tokens']:,} tokens")
+    models = ", ".join(backend["models"][:_MOST_MODELS]) + ", ..." * (len(backend["models"]) > _MOST_MODELS)
+    notes = [backend["note"]]
+    if ended := [outage for outage in backend["outages"] if (outage["ended"] or 0) > now - _OUTAGE_SECONDS]:
+        earlier = f", and {len(ended) - 1} times before" if len(ended) > 1 else ""
+        notes.append(f"was {ended[0]['state']} until {_clock(ended[0]['ended'])}{earlier}")
+    return backend["name"], backend["state"], "; ".join(use), backend["url"], models, "; ".join(filter(None, notes))
+
+
+def _slot_use(model: str | None, in_flight: int, slots: int | None) -> str:
+    use = (
+        f"{in_flight} of {slots} slots{', full' * (in_flight >= slots)}" if slots else f"{in_flight} running, no limit"
+    )
+    return f"{model}: {use}" if model else use
+
+
+def _waiting(group: dict[str, Any], now: float) -> Sequence[object]:
+    reasons = f" ({', '.join(group['waits_for'])})" if group["waits_for"] else ""
+    oldest = f"the oldest came {now - group['oldest']:.1f} s ago"
+    return group["model"] or "any model", f"{group['calls']} waiting{reasons}", oldest
 
 
 def _call(call: dict[str, Any]) -> Sequence[object]:
-    began = time.strftime("%H:%M:%S", time.localtime(call["started"]))
-    first = "" if call["first_event"] is None else f"{call['first_event']:.2f} s"
-    said = [call[name] or "-" for name in ("status", "caller", "requested_model", "backend")]
-    waited = f"; waited {call['waited']:.2f} s ({call['waited_for']})" if call["waited_for"] else ""
-    return began, *said, first, (call["error"] or call["why"]) + waited
+    names = ("id", "status", "caller", "requested_model", "backend", "summary")
+    return _clock(call["started"]), *(call[name] or "-" for name in names)
 
 
-def _summary(periods: list[dict[str, Any]]) -> str:
-    calls, failed, prompt, cached = (
-        sum(period[name] for period in periods) for name in ("calls", "failed", "prompt_tokens", "cached_tokens")
-    )
-    said = f"{calls} calls, {failed} failed"
-    if prompt:
-        said += f", {cached / prompt:.0%} of prompt tokens from a cache"
-    if slowest := [period["first_token_p95"] for period in periods if period["first_token_p95"] is not None]:
-        said += f", p95 to first token at worst {max(slowest):.2f} s"
+def _summary(window: dict[str, Any]) -> str:
+    said = f"{window['calls']} calls, {window['failed']} failed, {window['cancelled']} cancelled"
+    if window["prompt_tokens"]:
+        said += f"; {window['cached_tokens'] / window['prompt_tokens']:.0%} of prompt tokens from a cache"
+    if window["first_token_p50"] is not None:
+        said += f"; first token: median {window['first_token_p50']:.2f} s, p95 {window['first_token_p95']:.2f} s"
     return said
 
 
-def _columns(rows: Sequence[Sequence[object]]) -> Iterator[str]:
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [min(max(map(len, column)), 40) for column in zip(*cells, strict=True)]
-    for row in cells:
-        yield "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+def _clock(unix_time: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(unix_time))

@@ -1,83 +1,92 @@
 """The status page, and the data behind it."""
 
-import functools
-import hashlib
 import os
 import time
-from base64 import b64encode
-from collections import Counter, deque
-from importlib.resources import files
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
-from llmgate import Count, Endpoint, Gateway, Record, __version__, checked, hookimpl
+from llmgate import Call, Count, Endpoint, Gateway, Record, __version__, checked, hookimpl
+from llmgate.builtin.status.document import BrowsersRoute, lead_to_page, serve_page
 from llmgate.builtin.status.history import History
+
+_MOST_LISTED = 1000  # All that /admin/calls gives at once.
 
 
 class Status:
-    """Serves a live page at /status, and its data at /admin/status."""
+    """Serves a live page at /status, its data at /admin/status, and a caller's own usage at /v1/account."""
 
     @checked
     def __init__(self, recent_calls: Count = 50) -> None:
-        self._recent: deque[Record] = deque(maxlen=recent_calls)
+        self._recent_calls = recent_calls
         self._history = History()
 
     @hookimpl
     def observe(self, record: Record) -> None:
-        self._recent.append(record)
-        self._history.add(record)
+        if not record.postponed or record.attempts:  # A task that must wait has not failed, and comes again.
+            self._history.add(record)
 
     @hookimpl
     def endpoints(self) -> list[Endpoint]:
         # The page itself holds no data, and a browser cannot send a key for it.
         return [
-            Endpoint(Route("/status", _serve_page), "anyone"),
-            Endpoint(Route("/admin/status", self._data), "viewers"),
+            Endpoint(Route("/status", serve_page), "anyone"),
+            Endpoint(BrowsersRoute("/", lead_to_page, include_in_schema=False), "anyone"),
+            Endpoint(Route("/admin/status", self._status), "viewers"),
+            Endpoint(Route("/v1/account", _account)),
         ]
 
-    async def _data(self, request: Request) -> Response:
+    async def _status(self, request: Request) -> Response:
         gateway: Gateway = request.app
-        reports = await gateway.status()
+        reports, now = await gateway.status(), time.time()
         data = {
             "version": __version__,
             "worker": os.getpid(),
-            "now": time.time(),
+            "now": now,
+            "caller": _caller(request.state.call),
             "backends": [backend.describe() for backend in gateway.pool],
             "queue": Counter(call.caller.name for call in gateway.waiting),
-            "history": self._history.periods(),
-            "calls": [_call(record) for record in reversed(self._recent)],
+            "queue_by_model": _by_model(gateway.waiting),
+            **self._history.describe(now),
+            "recent_calls": min(self._recent_calls, _MOST_LISTED),
             "chain": gateway.chain,
             "plugins": reports,
         }
-        body = msgspec.json.encode(data, enc_hook=str)
-        return Response(body, media_type="application/json", headers={"cache-control": "no-store"})
+        return _uncached(data)
 
 
-def _call(record: Record) -> dict[str, Any]:
-    shown = ("id", "started", "caller", "requested_model", "backend", "status", "outcome", "error", "first_event")
-    tries = [f"{attempt.backend}: {attempt.error or attempt.reason}" for attempt in record.attempts]
-    why = record.attempts[0].reason if len(tries) == 1 else "; ".join(tries)
-    return {name: getattr(record, name) for name in (*shown, "waited", "waited_for", "duration", "usage")} | {
-        "why": why
-    }
+async def _account(request: Request) -> Response:
+    call: Call = request.state.call
+    models = [] if call.caller.viewer else [entry["id"] for entry in await call.gateway.models(call)]
+    return _uncached(await call.gateway.account(call) | {"caller": _caller(call), "models": models})
 
 
-async def _serve_page(request: Request) -> Response:
-    return HTMLResponse(*_page())
+def _caller(call: Call) -> dict[str, Any]:
+    caller = call.caller
+    role = "admin" if call.gateway.is_admin(caller) else "viewer" if caller.viewer else "user"
+    return {"name": caller.name, "team": caller.team, "role": role}
 
 
-@functools.cache
-def _page() -> tuple[str, int, dict[str, str]]:
-    """One document, so that it works under any prefix. Its policy lets nothing else run or load."""
-    html, style, script = ((files(__name__) / f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js"))
-    style_hash, script_hash = (b64encode(hashlib.sha256(text.encode()).digest()).decode() for text in (style, script))
-    policy = (
-        f"default-src 'none'; style-src 'sha256-{style_hash}'; script-src 'sha256-{script_hash}'; "
-        "connect-src 'self'; img-src data:; form-action 'none'; base-uri 'none'; frame-ancestors 'self'"
-    )
-    html = html.replace("<style>", f"<style>{style}").replace("<script>", f"<script>{script}")
-    return html, 200, {"content-security-policy": policy, "referrer-policy": "no-referrer"}
+def _by_model(waiting: Iterable[Call]) -> list[dict[str, Any]]:
+    groups: defaultdict[str, list[Call]] = defaultdict(list)
+    for call in waiting:
+        groups[call.model].append(call)
+    return [
+        {
+            "model": model,
+            "calls": len(calls),
+            "waits_for": sorted({call.claim.waits_for for call in calls} - {""}),
+            "oldest": min(call.record.started for call in calls),
+        }
+        for model, calls in sorted(groups.items())
+    ]
+
+
+def _uncached(data: object) -> Response:
+    body = msgspec.json.encode(data, enc_hook=str)
+    return Response(body, media_type="application/json", headers={"cache-control": "no-store"})
