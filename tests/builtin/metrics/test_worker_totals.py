@@ -95,6 +95,15 @@ async def test_a_worker_that_stops_writing_leaves_the_gauges_and_not_the_counter
     assert (seen.total("workers"), seen.total("calls_total")) == (1, 1)
 
 
+@virtual
+async def test_a_worker_that_starts_again_counts_nothing_twice(as_workers):
+    async with pool(SimulatedServer()), pool(SimulatedServer()) as restarted:
+        await restarted.ask("Hello")
+        await restarted.gateway.stop()
+        await restarted.gateway.start()
+        assert (await scrape(in_process(restarted.gateway))).total("calls_total") == 1
+
+
 async def test_workers_with_ports_of_their_own_are_not_counted_twice(as_workers):
     async with rig() as first, rig() as second:
         for test in (first, second):

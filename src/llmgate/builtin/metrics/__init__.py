@@ -5,7 +5,6 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, suppress
 from itertools import count
-from operator import add
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -62,10 +61,10 @@ class Metrics:
 
     def _join(self, stack: ExitStack, number: int) -> None:
         self._file = stack.enter_context(report_file(number))
-        for name, rows in self._file.inherited().items():
-            for labels, row in rows.items():
-                own = self._counts.series[name][labels]
-                own[:] = map(add, own, row)
+        inherited = self._file.last_written()
+        for name, series in self._counts.series.items():
+            series.clear()  # If this plugin has run before, those counts are in a file already.
+            series.update(inherited.get(name, {}))
 
     async def _keep_writing(self, file: ReportFile, gateway: Gateway) -> None:
         try:

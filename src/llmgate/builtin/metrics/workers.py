@@ -50,10 +50,8 @@ class ReportFile:
         self._path = path
         self._ports: set[int | None] = set()
 
-    def inherited(self) -> dict[str, Rows]:
-        """The counts of the worker that had this file before."""
-        metrics = {name: rows for report in _read([self._path]) for name, rows in report.metrics.items()}
-        return {name: rows for name, rows in metrics.items() if name not in GAUGES}
+    def last_written(self) -> dict[str, Rows]:
+        return next((report.metrics for report in _read([self._path])), {})
 
     def write(self, metrics: dict[str, Rows]) -> None:
         draft = self._path.with_suffix(".draft")
@@ -69,7 +67,7 @@ class ReportFile:
         for report in _read(sorted(self._path.parent.glob("*.report"))):
             if report.ports and port not in report.ports:
                 continue
-            alive = monotonic() < report.written + _GAUGES_LAST_SECONDS
+            alive = abs(monotonic() - report.written) < _GAUGES_LAST_SECONDS  # A reboot restarts the clock.
             for name, rows in report.metrics.items():
                 if alive or name not in GAUGES:
                     way, total = FAMILIES[name].across_workers, totals[name]
