@@ -241,9 +241,9 @@ class Gateway:
         listed = [caller for step in steps for caller in step.listed("callers", Caller, await step.ask(name, self))]
         return [caller.within(self.teams) for caller in listed]
 
-    async def status(self) -> dict[str, Any]:
+    async def status(self, *, for_admin: bool = True) -> dict[str, Any]:
         """What each plugin reports, by its name."""
-        found = await self._runner.snapshot.chain.reports("status")
+        found = await self._runner.snapshot.chain.reports("status", for_admin)
         return {name: {"error": _RAISED} if isinstance(said, Exception) else said for name, said in found.items()}
 
     async def account(self, call: Call) -> dict[str, list[Any]]:

@@ -247,3 +247,29 @@ async def test_the_command_prints_a_timeline_as_text(monkeypatch):
         status, said = await run_command("calls", "unknown", "--url", test.url)
         assert (status, "No call with this id is kept" in said) == (1, True)
         assert "add its prefix" in (await run_command("calls", "--url", f"{test.url}/llm"))[1]
+
+
+async def test_a_note_that_is_not_json_does_not_lose_the_call():
+    class Odd:
+        @hookimpl
+        def rewrite(self, call):
+            call.record.notes["odd"] = {"half": "\ud800"}
+            return call
+
+    async with rig(plugins=[KEYS, Odd()]) as test:
+        await test.chat(headers=sent(own_id="x"))
+        assert "Note from odd" in (await look_up(test, "x"))[0]["timeline"][-2]["text"]
+
+
+async def test_running_calls_do_not_crowd_ended_ones_out_of_a_list():
+    hold = asyncio.Event()
+    server = SimulatedServer(slots=12, answer=lambda body: Answer(hold=hold if body.get("user") else None))
+    async with rig(server, plugins=[KEYS]) as test:
+        for _ in range(10):
+            await test.chat(headers=sent())
+        calls = [asyncio.create_task(test.chat(user="held", headers=sent())) for _ in range(12)]
+        await until(lambda: server.active == 12)
+        assert [call["outcome"] for call in await search(test, limit=10)] == ["running"] + ["ok"] * 9
+        assert len(await search(test, outcome="running")) == 12
+        hold.set()
+        await asyncio.gather(*calls)

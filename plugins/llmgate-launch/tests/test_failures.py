@@ -79,6 +79,7 @@ async def test_a_server_that_keeps_failing_is_reported_to_the_operator_alone_and
         assert "memory" not in first.text + later.text
         assert backend.note == "it keeps failing, and last exited with status 1 before it was ready"
         assert status["output"][-1] == "out of memory"
+        assert "memory" not in (await test.client.get("/admin/status")).text  # The gateway is open to anybody.
         assert {"100%", "\ufffd\\x1b[2J"} < set(status["output"])
         assert status["output"][-2].endswith("--api-key [hidden] [hidden]")
         assert (len(status["output"]), max(map(len, status["output"]))) == (30, 500)

@@ -101,8 +101,8 @@ class Hooks(Protocol):
         """Says that its `attempt` can serve this route's calls through another of the backend's routes."""
 
     @hookspec
-    def status(self) -> Mapping[str, Any]:
-        """Returns plain data for the status page and command."""
+    def status(self, for_admin: bool) -> Mapping[str, Any]:
+        """Returns plain data for the status page and command. Only an admin may get what can quote a prompt."""
 
     @hookspec
     def account(self, call: Call) -> Mapping[str, Sequence[Any]]:

@@ -78,11 +78,12 @@ class Launch:
         return call_next(call) if replica is None or "launched" in call.notes else _attempt_on(replica, call, call_next)
 
     @hookimpl
-    def status(self) -> dict[str, Any]:
+    def status(self, for_admin: bool) -> dict[str, Any]:
         names = {spec.name for spec in self._specs}
         shown = ("phase", "pid", "port", "starts", "failures", "error")
         return {
-            replica.name: {key: getattr(replica.status, key) for key in shown} | {"output": list(replica.status.output)}
+            replica.name: {key: getattr(replica.status, key) for key in shown}
+            | ({"output": list(replica.status.output)} if for_admin else {})
             for replica in self._replicas.values()
             if replica.name in names
         }

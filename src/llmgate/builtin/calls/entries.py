@@ -30,8 +30,16 @@ class Entry(Struct, omit_defaults=True):
         return "running" if self.running else self.record.outcome
 
 
-encode = msgspec.json.Encoder(enc_hook=str).encode
+_ENCODER = msgspec.json.Encoder(enc_hook=str)
 decode = msgspec.json.Decoder(Entry).decode
+
+
+def encode(entry: Entry) -> bytes:
+    try:
+        return _ENCODER.encode(entry)
+    except (TypeError, ValueError):  # A plugin's note is not JSON.
+        notes = {name: ascii(note) for name, note in entry.record.notes.items()}
+        return _ENCODER.encode(replace(entry, record=replace(entry.record, notes=notes)))
 
 
 def ended(call: Call) -> bytes:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from itertools import islice
+from operator import attrgetter
 from typing import Annotated, Literal, Self
 
 import msgspec
@@ -16,6 +17,7 @@ from llmgate.builtin.calls import entries
 from llmgate.builtin.calls.entries import Entry
 
 _OUR_ID = re.compile(r"(req_[0-9a-f]{24})(-\d+)?")  # A backend's log has the number of a later attempt too.
+_STARTED = attrgetter("record.started")
 
 
 class Query(Struct, frozen=True, forbid_unknown_fields=True):
@@ -50,7 +52,7 @@ class Query(Struct, frozen=True, forbid_unknown_fields=True):
     def telling_bytes(self) -> bytes:
         """What every matching entry holds, so that the store can pass over most of the others."""
         if name := self.id or self.caller or self.backend or self.model:
-            return entries.encode(name)
+            return msgspec.json.encode(name)
         if self.status:
             return b'"status":%d' % self.status
         return b'"outcome":"%b"' % self.outcome.encode() if self.outcome not in ("", "running") else b""
@@ -71,16 +73,19 @@ class Search:
         return await self._find(query, query.telling_bytes())
 
     async def _find(self, query: Query, telling: bytes) -> list[Entry]:
-        found = {entry.record.id: entry for entry in await self._running(query, telling)}
-        if query.outcome != "running":
-            found |= await self._read(self.ended, query, telling)
-        return sorted(found.values(), key=lambda entry: -entry.record.started)[: query.limit]
+        running = sorted(await self._running(query, telling), key=_STARTED)
+        ended = {} if query.outcome == "running" else await self._read(self.ended, query, telling)
+        # On a busy pool, running calls would fill the list. The oldest are those that somebody may ask about.
+        most = max(query.limit // 10, query.limit - len(ended), 1)
+        found = {entry.record.id: entry for entry in running[:most] if entry.record.id not in ended}
+        found |= islice(ended.items(), query.limit - len(found))
+        return sorted(found.values(), key=_STARTED, reverse=True)
 
     async def _running(self, query: Query, telling: bytes) -> list[Entry]:
         if query.status or query.outcome not in ("", "running"):
             return []
         elsewhere = await self._read(self.running, query, telling) if self.gateway.shares_state else {}
-        here = entries.running(self.gateway, reversed(self.gateway.in_progress.values()))
+        here = entries.running(self.gateway, self.gateway.in_progress.values())
         matching = (entry for entry in here if query.matches(entry) and telling in entries.encode(entry))
         return [*elsewhere.values(), *islice(matching, query.limit)]
 

@@ -43,7 +43,7 @@ class Status:
 
     async def _status(self, request: Request) -> Response:
         gateway: Gateway = request.app
-        reports, now = await gateway.status(), time.time()
+        reports, now = await gateway.status(for_admin=gateway.is_admin(request.user)), time.time()
         data = {
             "version": __version__,
             "worker": os.getpid(),
