@@ -6,21 +6,24 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-COLOURS = {"llmgate": "#3949ab", "nginx": "#43a047", "vllm-router": "#ef6c00", "litellm": "#8d8d8d"}
+COLOURS = {"llmgate": "#3949ab", "nginx": "#43a047", "vllm-router": "#ef6c00"}
+COLOURS |= {"vllm-router, round robin": "#ffb74d", "vllm-router, cache aware": "#ef6c00", "litellm": "#8d8d8d"}
 Panel = Mapping[str, Mapping[str, float]]
 """Each group's value for each router."""
 
 
 def draw(panels: Mapping[str, Panel], path: Path, *, log: bool = False) -> None:
-    figure = Figure(figsize=(4.6 * len(panels), 3.4), layout="constrained")
+    figure = Figure(figsize=(max(4.6 * len(panels), 7), 3.4), layout="constrained")
     for axes, (title, groups) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-        for offset, (name, colour) in enumerate(COLOURS.items()):
+        names = [name for name in COLOURS if any(name in group for group in groups.values())]
+        width = 0.84 / len(names)
+        for offset, name in enumerate(names):
             places = {
-                index + (offset - 1.5) * 0.21: group[name]
+                index + (offset - (len(names) - 1) / 2) * width: group[name]
                 for index, group in enumerate(groups.values())
                 if name in group
             }
-            bars = axes.bar(list(places), list(places.values()), 0.2, label=name, color=colour, log=log)
+            bars = axes.bar(list(places), list(places.values()), 0.95 * width, label=name, color=COLOURS[name], log=log)
             axes.bar_label(bars, fmt=lambda value: f"{value:,.0f}" if value >= 10 else f"{value:.2f}", fontsize=7)
         axes.set_xticks(range(len(groups)), list(groups))
         axes.set_title(title, fontsize=10)

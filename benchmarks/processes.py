@@ -16,6 +16,7 @@ import psutil
 ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / ".cache"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_SCHEDULER_CLOCK = 2  # As Linux's clock_getcpuclockid makes an id.
 _given_out: set[int] = set()
 
 
@@ -67,7 +68,8 @@ class Process:
                     f"{self.command} did not answer:\n{self._output.read()[-3000:].decode(errors='replace')}"
                 )
             time.sleep(0.005)
-        return time.monotonic() - self.started
+        self.seconds_to_answer = time.monotonic() - self.started
+        return self.seconds_to_answer
 
     @property
     def family(self) -> list[psutil.Process]:
@@ -75,7 +77,8 @@ class Process:
         return [own, *own.children(recursive=True)]
 
     def cpu_seconds(self) -> float:
-        return sum(sum(member.cpu_times()[:2]) for member in self.family)
+        """From each process's CPU clock, since `cpu_times` counts in ticks of 10 ms."""
+        return sum(time.clock_gettime(~member.pid << 3 | _SCHEDULER_CLOCK) for member in self.family)
 
     def memory(self) -> int:
         return sum(member.memory_info().rss for member in self.family)

@@ -83,7 +83,7 @@ def router(
             command += ["--policy", "cache_aware" if smart else "round_robin", "--worker-startup-check-interval", "1"]
             command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         else:
-            targets = [{"model": f"openai/{model}", "api_base": f"{url}/v1", "api_key": "none"} for url in urls]
+            targets = [{"model": f"hosted_vllm/{model}", "api_base": f"{url}/v1", "api_key": "none"} for url in urls]
             settings = {
                 "model_list": [{"model_name": model, "litellm_params": target} for target in targets],
                 "router_settings": {"routing_strategy": "least-busy" if smart else "simple-shuffle"},

@@ -7,17 +7,19 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.cost import loads
-from benchmarks.cost.common import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import CACHE_AWARE, ROUND_ROBIN, SUBJECTS, backends, spread, started, take_the_other_core
 from benchmarks.processes import Process
-from benchmarks.routers import AUTHORIZATION, PEERS, ROUTERS, llmgate_config, peer_program, router
+from benchmarks.routers import PEERS, peer_program
 
 TWENTY = "".join(f'[[plugins]]\nuse = "benchmarks.cost.plugins:Passing"\nname = "p{n}"\n' for n in range(20))
 VARIANTS = ("mounted in FastAPI", "on httpx", "renamed model", "with 20 more plugins", "bare relay")
-PROGRAMS = {"mounted in FastAPI": "mounted", "bare relay": "bare"} | {name: name for name in ROUTERS}
 REQUEST, CHUNK, LARGE = "CPU µs, 1 KB request", "CPU µs, chunk", "CPU µs, 400 KB request"
 PADDED, BLOCKS = "CPU µs, padded chunk", "CPU µs, 400 KB in blocks"
+EXTENDING = "CPU µs, 400 KB that extends an earlier prompt"
+TRANSLATED_CHUNK, TRANSLATED_LARGE = "CPU µs, translated chunk", "CPU µs, 400 KB translated"
 START = "Seconds to first answer"
 
 
@@ -42,14 +44,11 @@ class Results(defaultdict[str, dict[str, list[float]]]):
 
 
 @contextlib.contextmanager
-def started(subject: str, urls: list[str], results: Results) -> Iterator[Process]:
-    backend = 'transport = "httpx"' if subject == "on httpx" else ""
-    config = llmgate_config(urls, backend, PREFIX + TWENTY * (subject == "with 20 more plugins"))
-    name = PROGRAMS.get(subject, "llmgate")
-    with router(name, urls, "bench", smart=False, core=ROUTER_CORE, config=config) as process:
-        seconds = process.wait_for("/v1/chat/completions", loads.chat(), AUTHORIZATION)
+def idle(subject: str, urls: list[str], results: Results) -> Iterator[Process]:
+    backend, plugins = 'transport = "httpx"' * (subject == "on httpx"), TWENTY * (subject == "with 20 more plugins")
+    with started(subject, urls, backend, plugins) as process:
         loads.wait_until_idle(process)
-        results.add(subject, {START: seconds, "MB when idle": process.memory() / 1e6})
+        results.add(subject, {START: process.seconds_to_answer, "MB when idle": process.memory() / 1e6})
         yield process
 
 
@@ -61,15 +60,24 @@ def measure(subject: str, process: Process, direct_port: int, seconds: int) -> d
     found = {REQUEST: cpu, "Requests a second": rate}
     if subject == "with 20 more plugins":
         return found
-    found[CHUNK] = asyncio.run(loads.chunk_cost(process, seconds, 30 if subject == "litellm" else 300, model=model))
-    loads.wait_until_idle(process)
-    prefixed = "bench" if subject in ROUTERS[1:] else "local/bench"
-    found[LARGE] = loads.request_cost(process, loads.agent_prompt(prefixed, 400), seconds, 4)[0]
-    if subject in ("llmgate", "vllm-router"):  # The shapes that suit llmgate least.
-        found[PADDED] = asyncio.run(loads.chunk_cost(process, seconds, padded=True))
+
+    def chunk(**fields: Any) -> float:
+        cost = asyncio.run(loads.chunk_cost(process, seconds, 30 if subject == "litellm" else 300, **fields))
         loads.wait_until_idle(process)
-        found[BLOCKS] = loads.request_cost(process, loads.agent_prompt(prefixed, 400, blocks=True), seconds, 4)[0]
-    if subject in ROUTERS:
+        return cost
+
+    def large(path: str = loads.CHAT, **shape: bool) -> float:
+        body = loads.agent_prompt("bench" if subject in SUBJECTS[1:] else "local/bench", 400, path=path, **shape)
+        return loads.request_cost(process, body, seconds, 4, path)[0]
+
+    found[CHUNK] = chunk(model=model)
+    if subject in ("llmgate", "litellm"):
+        found[TRANSLATED_CHUNK] = chunk(path=loads.MESSAGES)
+        found[TRANSLATED_LARGE] = large(loads.MESSAGES, blocks=True, extends=True)
+    found[EXTENDING] = large(extends=True)
+    if subject in ("llmgate", ROUND_ROBIN, CACHE_AWARE):  # The shapes that suit llmgate least.
+        found |= {LARGE: large(), BLOCKS: large(blocks=True), PADDED: chunk(padded=True)}
+    if subject in SUBJECTS:
         through, direct = (asyncio.run(loads.latency(port, 25, seconds)) for port in (process.port, direct_port))
         found |= {"Added ms at 25 a second, p50": through[0] - direct[0], "Added ms, p99": through[1] - direct[1]}
     return found
@@ -77,26 +85,26 @@ def measure(subject: str, process: Process, direct_port: int, seconds: int) -> d
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--subjects", nargs="+", choices=ROUTERS + VARIANTS, default=ROUTERS + VARIANTS)
+    parser.add_argument("--subjects", nargs="+", choices=SUBJECTS + VARIANTS, default=SUBJECTS + VARIANTS)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of each load")
     parser.add_argument("--streams", type=int, default=5000, help="to hold open, for their memory")
     parser.add_argument("--chart", type=Path)
     options = parser.parse_args()
-    for name in PEERS.keys() & options.subjects:
+    for name in PEERS.keys() & {subject.partition(",")[0] for subject in options.subjects}:
         peer_program(name)
     take_the_other_core()
 
     results = Results()
     with backends(2) as urls:
         for subject in options.subjects:
-            with started(subject, urls, Results()) as process:  # This start also warms the disk cache.
+            with idle(subject, urls, Results()) as process:  # This start also warms the disk cache.
                 if subject not in ("litellm", "on httpx", "with 20 more plugins"):
                     results.add(
                         subject, {"KB for each open stream": asyncio.run(loads.stream_memory(process, options.streams))}
                     )
         with contextlib.ExitStack() as stack:
-            processes = {subject: stack.enter_context(started(subject, urls, results)) for subject in options.subjects}
+            processes = {subject: stack.enter_context(idle(subject, urls, results)) for subject in options.subjects}
             for _ in range(options.rounds):
                 for subject, process in processes.items():
                     results.add(subject, measure(subject, process, int(urls[0].rpartition(":")[2]), options.seconds))
@@ -104,23 +112,23 @@ def main() -> None:
 
 
 def report(results: Results, subjects: Sequence[str], chart: Path | None) -> None:
-    for group in (ROUTERS, VARIANTS):
+    for group in (SUBJECTS, VARIANTS):
         if shown := [subject for subject in group if subject in subjects]:
             results.show(shown)
     print("\n| llmgate's ratio in each round | |\n|---|---|")
-    for measure in (REQUEST, CHUNK, LARGE, PADDED, BLOCKS):
-        print(f"| {measure}, against vllm-router | {spread(results.ratios(measure, 'llmgate', 'vllm-router'))} |")
-    for measure in (REQUEST, CHUNK):
-        floor = results.ratios(measure, "bare relay", "vllm-router")
-        print(f"| {measure}, the bare relay against vllm-router | {spread(floor)} |")
-    for measure in (REQUEST, START):
+    for measure in (REQUEST, CHUNK, EXTENDING, LARGE, BLOCKS, PADDED):
+        for peer in (ROUND_ROBIN, CACHE_AWARE):
+            print(f"| {measure}, against {peer} | {spread(results.ratios(measure, 'llmgate', peer))} |")
+    pairs = zip(*(results[measure].get("llmgate", []) for measure in (TRANSLATED_CHUNK, CHUNK)), strict=True)
+    print(f"| {TRANSLATED_CHUNK}, against one passed through | {spread([a / b for a, b in pairs])} |")
+    for measure in (REQUEST, CHUNK, TRANSLATED_CHUNK, TRANSLATED_LARGE, START):
         print(f"| {measure}, LiteLLM against us | {spread(results.ratios(measure, 'litellm', 'llmgate'))} |")
     each = [(ratio - 1) / 20 * 100 for ratio in results.ratios(REQUEST, "with 20 more plugins", "llmgate")]
     print(f"| Per cent of a request for each further plugin | {spread(each)} |")
     if chart is not None:
         from benchmarks.charts import draw
 
-        labels = {REQUEST: "1 KB request", CHUNK: "streamed chunk", LARGE: "400 KB request"}
+        labels = {REQUEST: "1 KB request", CHUNK: "streamed chunk", EXTENDING: "400 KB request"}
         groups = {
             label: {name: statistics.median(v) for name, v in results[key].items()} for key, label in labels.items()
         }

@@ -1,7 +1,8 @@
 """A backend that costs next to nothing, on each port given. Usage: PORT...
 
 A stream's `max_tokens` is its number of chunks, which come every 50 ms. They differ in their text, as vLLM's do; in a
-request with the field `padded` they also differ in a field of padding, as OpenAI's do.
+request with the field `padded` they also differ in a field of padding, as OpenAI's do. With the field
+`timed`, they come every 10 ms for all streams together, as a batching server's do, and their text is the time.
 """
 
 import asyncio
@@ -9,12 +10,13 @@ import itertools
 import json
 import re
 import sys
+import time
 from typing import cast
 
 import httptools
 import uvloop
 
-CHUNK_SECONDS = 0.05
+CHUNK_SECONDS, STEP_SECONDS = 0.05, 0.01
 _HEAD = {"id": "chatcmpl-0123456789abcdef01234567", "created": 1700000000, "model": "bench"}
 _MAX_TOKENS = re.compile(rb'"max_tokens": ?(\d+)')
 _STREAM = re.compile(rb'"stream": ?true')
@@ -44,10 +46,17 @@ _WORDS = re.findall(
 )
 TOKENS = [_chunk({"content": word}, None) for word in _WORDS]
 PADDED_TOKENS = [_chunk({"content": word}, None, obfuscation=f"x{n}") for n, word in enumerate(_WORDS)]
+TIMED_TOKEN = _chunk({"content": f"@{0:016}"}, None).replace(b"@" + b"0" * 16, b"@%016d")
 STREAM_END = _chunk({}, "stop") + _framed(b"[DONE]") + b"0\r\n\r\n"
 
 
 class Backend(asyncio.Protocol):
+    def __init__(self, timed: set[asyncio.Transport]) -> None:
+        self._timed = timed
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timed.discard(self._transport)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._parser = httptools.HttpRequestParser(self)
@@ -66,6 +75,9 @@ class Backend(asyncio.Protocol):
             self._transport.write(MODELS)
         elif b'"fail"' in body:
             self._transport.write(ANSWER.replace(b"200 OK", b"500 No"))
+        elif b'"timed"' in body:
+            self._transport.write(STREAM_HEAD + TOKENS[0])
+            self._timed.add(self._transport)
         elif _STREAM.search(body) and (limit := _MAX_TOKENS.search(body)):
             self._tokens = itertools.cycle(PADDED_TOKENS if b'"padded"' in body else TOKENS)
             self._transport.write(STREAM_HEAD + next(self._tokens))
@@ -84,9 +96,16 @@ class Backend(asyncio.Protocol):
 
 
 async def main() -> None:
+    timed: set[asyncio.Transport] = set()
     for port in sys.argv[1:]:
-        await asyncio.get_running_loop().create_server(Backend, "127.0.0.1", int(port), backlog=8192)
-    await asyncio.Event().wait()
+        await asyncio.get_running_loop().create_server(lambda: Backend(timed), "127.0.0.1", int(port), backlog=8192)
+    due = time.monotonic()
+    while True:
+        due = max(due + (STEP_SECONDS if timed else 0.2), time.monotonic() - STEP_SECONDS)
+        await asyncio.sleep(due - time.monotonic())
+        for transport in timed:
+            if not transport.is_closing():
+                transport.write(TIMED_TOKEN % (time.monotonic_ns() // 1000))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from benchmarks.routers import KEY
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _PROSE = "The quick brown fox jumps over the lazy dog, and thinks little of it. "
 _CODE = 'def show(items):\n    for key, value in items.items():\n        print(f"{key}: {value[0]}")  # Show.\n'
+CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 
 
 def chat(model: str = "bench", **fields: Any) -> bytes:
@@ -25,26 +26,36 @@ def chat(model: str = "bench", **fields: Any) -> bytes:
     return json.dumps({"model": model, **fields, "messages": messages}, separators=(",", ":")).encode()
 
 
-def agent_prompt(model: str, kilobytes: int, *, blocks: bool = False) -> bytes:
-    """Turns of 4 KB, half prose and half code. Each is a string, or a list of one block."""
+def agent_prompt(model: str, kilobytes: int, *, blocks: bool = False, extends: bool = False, path: str = CHAT) -> bytes:
+    """Turns of 4 KB, half prose and half code. Each is a string, or a list of one block.
+
+    Prompts differ from their first turn on or, with `extends`, only in a last turn that they add.
+    """
     turns: list[dict[str, Any]] = [
         {"role": ("user", "assistant")[n % 2], "content": f"{n} {_PROSE * 29}{_CODE * 19}"}
         for n in range(kilobytes // 4)
     ]
-    turns[0]["content"] = f"@@ {turns[0]['content']}"
+    if extends:
+        turns.append({"role": "user", "content": f"@@ {_PROSE * 10}"})
+    else:
+        turns[0]["content"] = f"@@ {turns[0]['content']}"
     if blocks:
         turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns]
-    messages = [{"role": "system", "content": _PROSE * 30}, *turns]
-    return json.dumps({"model": model, "messages": messages}, separators=(",", ":")).encode()
+    fields: dict[str, Any] = {"messages": [{"role": "system", "content": _PROSE * 30}, *turns]}
+    if path == MESSAGES:
+        fields = {"max_tokens": 1024, "system": _PROSE * 30, "messages": turns}
+    return json.dumps({"model": model, **fields}, separators=(",", ":")).encode()
 
 
-def request(body: bytes) -> bytes:
-    head = f"POST /v1/chat/completions HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {KEY}\r\n"
+def request(body: bytes, path: str = CHAT) -> bytes:
+    head = f"POST {path} HTTP/1.1\r\nhost: 127.0.0.1\r\nauthorization: Bearer {KEY}\r\n"
     body = body.replace(b"@@", b"%d" % time.monotonic_ns(), 1)
     return b"%bcontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (head.encode(), len(body), body)
 
 
-def request_cost(target: Process, body: bytes, seconds: int, connections: int = 64) -> tuple[float, float]:
+def request_cost(
+    target: Process, body: bytes, seconds: int, connections: int = 64, path: str = CHAT
+) -> tuple[float, float]:
     """CPU microseconds for each request, and requests a second."""
     with tempfile.NamedTemporaryFile() as file:
         file.write(body)
@@ -53,7 +64,7 @@ def request_cost(target: Process, body: bytes, seconds: int, connections: int = 
         command = f"wrk -t1 -c{connections} -d{seconds}s --timeout 60s -s".split()
         cpu = target.cpu_seconds()
         said = subprocess.run(
-            [*command, script, target.url, "--", file.name, KEY], capture_output=True, text=True, check=True
+            [*command, script, target.url + path, "--", file.name, KEY], capture_output=True, text=True, check=True
         )
         cpu = target.cpu_seconds() - cpu
     count, microseconds, errors = map(int, said.stdout.split("RESULT")[1].split())
@@ -73,14 +84,16 @@ def wait_until_idle(target: Process) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_streams(target: Process, count: int, chunks: int, **fields: Any) -> AsyncIterator[list[Streams]]:
+async def open_streams(
+    target: Process, count: int, chunks: int, path: str = CHAT, **fields: Any
+) -> AsyncIterator[list[Streams]]:
     """Each has had its first chunk."""
     streams: list[Streams] = []
 
     async def one() -> None:
         reader, writer = await asyncio.open_connection("127.0.0.1", target.port)
         streams.append((reader, writer))
-        writer.write(request(chat(**fields, stream=True, max_tokens=chunks)))
+        writer.write(request(chat(**fields, stream=True, max_tokens=chunks), path))
         await reader.readuntil(b"data: ")
 
     try:

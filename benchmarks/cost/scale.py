@@ -1,26 +1,17 @@
 """What a call costs at ten times the usual size, and how long the largest body holds up other streams."""
 
 import asyncio
-import contextlib
+import functools
 import statistics
 import time
-from collections.abc import Iterator
 
 from benchmarks.cost import loads
 from benchmarks.cost.backend import CHUNK_SECONDS
-from benchmarks.cost.common import PREFIX, ROUTER_CORE, backends, spread, take_the_other_core
+from benchmarks.cost.common import backends, spread, started, take_the_other_core
 from benchmarks.processes import Process
-from benchmarks.routers import AUTHORIZATION, llmgate_config, router
 
 ROUNDS = 3
-
-
-@contextlib.contextmanager
-def gateway(urls: list[str], backend: str = "", keys: int = 1) -> Iterator[Process]:
-    config = llmgate_config(urls, backend, PREFIX, keys)
-    with router("llmgate", urls, "bench", smart=False, core=ROUTER_CORE, config=config) as process:
-        process.wait_for("/v1/chat/completions", loads.chat(), AUTHORIZATION)
-        yield process
+gateway = functools.partial(started, "llmgate")
 
 
 def compare(

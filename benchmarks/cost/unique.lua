@@ -12,7 +12,7 @@ end
 
 function request()
   count = count + 1
-  return wrk.format("POST", "/v1/chat/completions", headers, before .. string.format("%.0f", count) .. after)
+  return wrk.format("POST", nil, headers, before .. string.format("%.0f", count) .. after)
 end
 
 function done(summary)
