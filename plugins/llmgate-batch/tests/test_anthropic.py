@@ -3,6 +3,8 @@
 import asyncio
 
 import pytest
+from llmgate_batch.deferred.journal import Journal
+from llmgate_batch.storage import StoreError
 from starlette.responses import JSONResponse
 
 from llmgate import Gateway
@@ -85,6 +87,25 @@ async def test_a_restart_before_the_journal_has_the_jobs_id_waits_for_that_job(t
             await cleaned_up(after, provider)
 
 
+async def test_a_worker_that_could_not_record_its_own_job_finds_it_again(tmp_path, monkeypatch):
+    async def update(journal, entry):
+        if entry.provider_id:
+            raise StoreError.full()
+        await recorded(journal, entry)
+
+    async def save_results(*args):
+        raise StoreError.full()
+
+    recorded = Journal.update
+    async with deferring(tmp_path, provider := MessageBatches(), longest_poll=0.2) as test:
+        with monkeypatch.context() as full_disk:
+            full_disk.setattr(Journal, "update", update)
+            full_disk.setattr(Journal, "save_results", save_results)
+            assert said(await ask(test, headers=KEYED)) == "Hello"
+        await until(lambda: not provider.files)
+        assert (said(await ask(test, headers=KEYED)), provider.jobs) == ("Hello", [["Hello"]])
+
+
 async def test_a_retry_is_the_same_call_though_the_worker_has_forgotten_its_signed_thinking(tmp_path):
     provider, tools = MessageBatches(), [{"type": "function", "function": {"name": "look"}}]
     provider.replies["Hello"] = Answer("", [("look", {})], reasoning="I should look.")
@@ -115,6 +136,13 @@ async def test_each_version_and_set_of_betas_has_a_job_of_its_own(tmp_path):
             (version, "context-management-2025-06-27"),
             ("2023-06-01", None),
         }
+
+
+async def test_a_streamed_message_has_only_anthropics_fields(tmp_path):
+    async with deferring(tmp_path, MessageBatches()) as test, anthropic_client(test.url) as sdk:
+        async with sdk.messages.stream(model="batch/big", messages=HELLO, max_tokens=9) as stream:
+            message = await stream.get_final_message()
+    assert (message.content[0].text, message.model, message.model_extra) == ("Hello", "batch/big", {})
 
 
 async def test_each_way_that_a_line_ends_reaches_its_caller(tmp_path, caplog):

@@ -8,6 +8,7 @@ import pytest
 
 from llmgate import GatewayError, Stage, hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, serve, until
+from tests import dialects
 from tests.support import hang_up
 
 from .jobs import auth, batching, ended, numbered, reaches, run, start
@@ -103,6 +104,19 @@ async def test_a_retry_joins_its_job_though_the_funds_now_allow_a_lower_cap(tmp_
         assert (said(await ask(test, headers=KEYED)), len(provider.jobs), await spent(test)) == ("Hello", 1, once)
         await ask(test, headers=KEYED, max_tokens=50)
         assert len(provider.jobs) == 2
+
+
+async def test_a_retry_in_any_dialect_is_charged_once_on_every_provider(provider, tmp_path):
+    async with deferring(tmp_path, provider, plugins=[LEDGER | {"monthly_budget": 2000}]) as test:
+        for dialect, path in dialects.PATHS.items():
+            before, jobs = await spent(test), len(provider.jobs)
+            for _ in range(2):
+                reply = await test.client.post(path, json=dialects.request(dialect, model="batch/big"), headers=KEYED)
+                assert reply.is_success
+            await test.idle()
+            usage = test.records[-1].usage
+            assert await spent(test) - before == usage.prompt_tokens + usage.completion_tokens > 0
+            assert len(provider.jobs) == jobs + 1
 
 
 async def test_a_deferred_line_that_a_restart_moved_to_another_job_is_charged_once(tmp_path):

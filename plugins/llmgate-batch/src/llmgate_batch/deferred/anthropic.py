@@ -131,8 +131,8 @@ class AnthropicProvider:
         self._api = Api(base_url(url), own, private=_ACCOUNT_ID, proxy=proxy, ca_file=ca_file)
         self._uploads: dict[str, Mapping[str, bytes]] = {}
         self._searches: dict[str, _Search] = {}
-        self._followed: set[str] = set()
-        """The jobs that this worker follows, which a search need not wait for."""
+        self._followed: dict[str, str | None] = {}
+        """The jobs that this worker follows, each with its upload if that is known. No search waits for these."""
 
     async def upload(self, path: str, bodies: Mapping[str, bytes]) -> str:
         """The requests stay in memory until `create` sends them."""
@@ -153,20 +153,23 @@ class AnthropicProvider:
         except StatusError as error:
             raise _refusal(error) from None
         del self._uploads[file_id]
-        self._followed.add(batch.id)
+        self._followed[batch.id] = file_id
         return batch.id
 
     async def find(self, file_id: str, since: float) -> str | None:
         """Fails for as long as a job that may be this one is still running."""
+        if known := next((job_id for job_id, made_of in self._followed.items() if made_of == file_id), None):
+            return known  # The journal could not be written.
         upload, search = _Upload.of(file_id), self._searches.setdefault(file_id, _Search())
         listed = [batch async for batch in self._newer_jobs(upload)]
         if time.monotonic() < search.open_until:
             search.open_until = min(search.open_until, time.monotonic() + _LATEST_LISTING)
             search.candidates |= {batch.id for batch in listed if sum(batch.request_counts.values()) == upload.lines}
-        possible = search.candidates - search.ruled_out - self._followed
+        possible = search.candidates - search.ruled_out - self._followed.keys()
         for batch in listed:
             if batch.id in possible and batch.processing_status == "ended":
                 if await self._tag_of(batch.id) == upload.tag:
+                    self._followed[batch.id] = file_id
                     return batch.id
                 search.ruled_out.add(batch.id)
         if any(batch.id in possible and batch.processing_status != "ended" for batch in listed):
@@ -174,7 +177,7 @@ class AnthropicProvider:
         return None
 
     async def poll(self, job_id: str) -> Progress:
-        self._followed.add(job_id)
+        self._followed.setdefault(job_id, None)
         batch = await self._api.json(_Batch, "GET", _path(job_id))
         # Each line says for itself whether it was cancelled or expired.
         return Progress("completed", files=(job_id,)) if batch.processing_status == "ended" else Progress("running")
@@ -192,7 +195,7 @@ class AnthropicProvider:
             self._uploads.pop(file_id, None)
             self._searches.pop(file_id, None)
         else:
-            self._followed.discard(file_id)
+            self._followed.pop(file_id, None)
             await self._api.send("DELETE", _path(file_id))
 
     async def aclose(self) -> None:

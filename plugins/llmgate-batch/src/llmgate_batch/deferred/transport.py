@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.json import encode
 
 from llmgate import Attempt, BackendError, Call, Failure, GatewayError, UpstreamRequest, UpstreamResponse, Usage
-from llmgate.protocol import COMPACTION, OPENAI, SSE, Event, Json, completion_events, loads
+from llmgate.protocol import COMPACTION, OPENAI, RESPONSES, SSE, Event, Json, completion_events, loads
 from llmgate_batch.deferred.batcher import Batcher, Waiter
 from llmgate_batch.deferred.job import NOT_SUBMITTED
 from llmgate_batch.deferred.provider import Request, Result, Traits
@@ -118,7 +118,7 @@ class _DeferredRequest:
         """`as_events` alone makes no stream without `choices` or `output`, but such an answer is paid for too."""
         if self._dialect is OPENAI:
             return completion_events(body, include_usage=self._include_usage)
-        return self._dialect.as_events({"output": []} | body)
+        return self._dialect.as_events({"output": []} | body if self._dialect is RESPONSES else body)
 
 
 class _BufferedResponse:
@@ -140,12 +140,13 @@ def _key(submission: Submission, sent: Call, fields: Json) -> str:
 
     A ledger sets the caps by what funds are left, so a retry's may differ. The client's own are in `sender`.
     """
-    path = submission.call.route.backend_path
-    if path == sent.route.backend_path:
+    path = sent.route.backend_path
+    if path == submission.call.route.backend_path:
         body = {name: value for name, value in fields.items() if name not in sent.max_tokens_fields}
     else:  # A translation depends on what its worker remembers, so a retry's may differ too.
         own = submission.call.without_max_tokens().without("stream", "stream_options").json()
         body = {name: value for name, value in own.items() if value != {}} | {"model": fields["model"]}
+        path = f"{submission.call.route.backend_path} as {path}"
     return hashlib.sha256(encode([submission.sender, path, body], order="sorted")).hexdigest()[:48]
 
 

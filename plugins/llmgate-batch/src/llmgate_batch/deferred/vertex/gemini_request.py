@@ -79,7 +79,7 @@ def _thinking(model: str, effort: str | None) -> Json:
     if effort not in _EFFORTS:
         raise invalid(f"`reasoning_effort` must be one of {', '.join(_EFFORTS)}.", "reasoning_effort")
     budget, level = _EFFORTS[effort]
-    if "-pro" in model:  # It cannot think any less.
+    if re.search(r"gemini-[\d.]+-pro", model):  # It cannot think any less.
         budget, level = max(budget, 128), "LOW" if level == "MINIMAL" else level
     amount = {"thinkingLevel": level} if re.search(r"gemini-[3-9]", model) else {"thinkingBudget": budget}
     return {**amount, "includeThoughts": effort != "none"}
