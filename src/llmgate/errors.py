@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from difflib import SequenceMatcher
 from enum import Flag, StrEnum, auto
-from os.path import commonprefix
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -164,8 +163,8 @@ def suggest(word: str, known: Iterable[str], most: int = 1, *, parts: bool = Tru
 
 
 def _likeness(word: str, name: str, parts: bool) -> float:
-    shared = commonprefix([word, name]).rfind("/") + 1  # Two paths are not alike for being in one folder.
-    word, name = word[shared:], name[shared:]
+    while (folder := word[: word.find("/") + 1]) and name.startswith(folder):  # Sharing a folder is no likeness.
+        word, name = word.removeprefix(folder), name.removeprefix(folder)
     ratio, (short, long) = SequenceMatcher(None, word, name).ratio(), sorted((word, name), key=len)
     wrong = sum(map(str.__ne__, word, name)) if len(word) == len(name) > 2 else None
     misspelled = ratio >= 0.8 or wrong == 1 or (wrong == 2 and sorted(word) == sorted(name))
