@@ -9,6 +9,7 @@ import pytest
 from llmgate.testing import until
 from tests.support import HELLO, openai_client
 
+from .message_batches import MessageBatches
 from .scripted import KEY, Scripted, ask, cleaned_up, deferring, echo, jobs_are, response, said
 from .vertex import Vertex
 
@@ -190,6 +191,15 @@ async def test_a_job_that_the_provider_has_forgotten_is_given_up(step, stand_in,
         provider.faults[step] += [404] * 4
         assert said(await ask(test)) == (502, "batch_lost")
         await cleaned_up(test, provider)
+
+
+@pytest.mark.parametrize("stand_in", [Scripted, MessageBatches, Vertex])
+async def test_files_are_deleted_after_an_outage_that_outlasts_the_first_tries(stand_in, tmp_path):
+    async with deferring(tmp_path, provider := stand_in()) as test:
+        provider.faults["delete"] += [503] * 20
+        assert said(await ask(test)) == "Hello"
+        await until(lambda: not provider.files)
+        assert (len(provider.faults["delete"]), len(provider.jobs)) == (0, 1)
 
 
 async def test_a_call_whose_job_cannot_be_submitted_takes_its_fallback_at_once(provider, tmp_path):

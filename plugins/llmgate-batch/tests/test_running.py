@@ -114,6 +114,8 @@ async def test_a_line_over_its_owners_limit_waits(tmp_path):
     async with batching(tmp_path, server := stalling(0), plugins=[limits], lines_at_once=2) as (test, sdk):
         batch = await start(sdk, numbered(5))
         await noted(test.gateway, "calls_at_once")
+        [job] = (await test.gateway.status(for_admin=False))["batches"]["jobs"]
+        assert (job["id"], "note" in job) == (batch.id, False)
         server.release.set()
         assert (await answers(sdk, await ended(sdk, batch)), server.peak) == (echoes(5), 1)
 

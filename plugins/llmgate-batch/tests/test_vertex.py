@@ -43,6 +43,9 @@ async def test_however_a_job_ends_the_lines_that_ran_are_answered(state, told, t
         (Vertex, {"error": {"code": 3, "message": "Too hot."}}, (400, "invalid_request")),
         (Vertex, {"status": "Too hot.", "response": {}}, (502, "batch_failed")),
         (Vertex, {"status": '{"code": 8, "message": "Too hot."}'}, (429, "batch_failed")),
+        (Vertex, {"status": "Too hot.", "response": ""}, (502, "batch_failed")),
+        (Vertex, {"status": {"code": 3, "message": "Too hot."}}, (400, "invalid_request")),
+        (VertexOpenModels, {"response": '{"error": {"code": 400, "message": "Too hot."}}'}, (400, "invalid_request")),
         (VertexOpenModels, {"error": {"code": 4, "message": "Too hot."}}, (504, "batch_failed")),
         (VertexOpenModels, response({"error": {"message": "Too hot.", "code": "hot"}}, 400), (400, "hot")),
     ],
@@ -56,6 +59,59 @@ async def test_each_form_of_a_failed_line(stand_in, result, told, tmp_path):
     async with deferring(tmp_path, provider) as test:
         reply = await ask(test)
         assert (said(reply), reply.json()["error"]["message"]) == (told, "Backend 'deferred': Too hot.")
+
+
+@pytest.mark.parametrize("stand_in", [Vertex, VertexOpenModels])
+@pytest.mark.parametrize("no_error", [{}, {"code": 0, "message": ""}, {"code": None}, "null", None])
+async def test_an_answer_is_read_from_json_text_and_beside_an_empty_error(stand_in, no_error, tmp_path):
+    def as_text(result):
+        async def rewritten(line):
+            columns = (await result(line)).items()
+            return {name: json.dumps(v) if isinstance(v, dict) else v for name, v in columns} | {"error": no_error}
+
+        return rewritten
+
+    provider = stand_in()
+    provider.gemini_result, provider.open_result = as_text(provider.gemini_result), as_text(provider.open_result)
+    async with deferring(tmp_path, provider, window=60, max_calls=2) as test:
+        assert list(map(said, await asyncio.gather(ask(test, "a"), ask(test, "b")))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("name", ["errors_0001.jsonl", "incremental_predictions/a.jsonl", "predictions.jsonl"])
+async def test_a_line_that_was_tried_twice_gets_its_answer_and_not_its_error(name, tmp_path):
+    provider = Vertex()
+    provider.held = True
+    async with deferring(tmp_path, provider) as test:
+        call = ask(test)
+        await until(lambda: provider.lines)
+        [job], [[line]], [upload] = provider.batches, provider.lines.values(), provider.files
+        folder = upload.replace("input.jsonl", f"output/prediction-model-{job['createTime']}")
+        provider.files[f"{folder}/{name}"] = json.dumps(line | {"status": "Try again."}).encode()
+        provider.held = False
+        assert said(await call) == "Hello"
+        await cleaned_up(test, provider)
+
+
+@pytest.mark.parametrize("code", [2, 9, 13])
+async def test_a_jobs_error_that_may_quote_a_line_reaches_no_other_caller(code, tmp_path, caplog):
+    provider = Vertex()
+    provider.failure = lambda questions: {"code": code, "message": f"Cannot read {questions}."}
+    async with deferring(tmp_path, provider, window=60, max_calls=2) as test:
+        mine, _ = await asyncio.gather(ask(test), ask(test, "Private words"))
+        assert (said(mine), f"code {code}" in mine.text) == ((502, "batch_failed"), True)
+        assert "Private words" not in mine.text + caplog.text
+
+
+async def test_only_admins_see_a_jobs_note_and_nobody_sees_its_project(tmp_path):
+    provider = Vertex()
+    provider.faults["poll"] += [503] * 1000
+    async with deferring(tmp_path, provider) as test:
+        call = ask(test)
+        await jobs_are(test, lambda jobs: any("No poll" in job["note"] for job in jobs))
+        [job] = (await test.gateway.status(for_admin=False))["deferred"]["jobs"]
+        assert (job["id"], job["state"], "note" in job) == ("0", "running", False)
+        provider.faults.clear()
+        assert said(await call) == "Hello"
 
 
 async def test_a_line_that_fails_the_whole_job_is_found_and_fails_alone(tmp_path):

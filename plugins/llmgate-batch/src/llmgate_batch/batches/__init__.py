@@ -59,5 +59,5 @@ class Batches:
                 self._runner = None
 
     @hookimpl
-    async def status(self) -> dict[str, Any]:
-        return {"jobs": await self._runner.report(_JOBS_SHOWN) if self._runner else []}
+    async def status(self, for_admin: bool) -> dict[str, Any]:
+        return {"jobs": await self._runner.report(_JOBS_SHOWN, for_admin) if self._runner else []}

@@ -45,7 +45,8 @@ class Runner:
                 await asyncio.sleep(_RESTART_SECONDS)
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def report(self, most: int) -> list[dict[str, Any]]:
+    async def report(self, most: int, for_admin: bool) -> list[dict[str, Any]]:
+        """A note may quote a line's error."""
         listed = [*await self._store.unfinished(), *await self._store.last_finished(most)][:most]
         return [
             {
@@ -55,8 +56,8 @@ class Runner:
                 "lines": batch.request_counts.total,
                 "completed": batch.request_counts.completed,
                 "failed": batch.request_counts.failed,
-                "note": self._jobs[batch.id].executor.note if batch.id in self._jobs else "",
             }
+            | ({"note": self._jobs[batch.id].executor.note if batch.id in self._jobs else ""} if for_admin else {})
             for batch, settings in listed
         ]
 

@@ -157,8 +157,8 @@ class Deferred:
         return [e for e in models if e["id"] != e.get("model") or e.get("backends") != [self._backend]]
 
     @hookimpl
-    def status(self) -> dict[str, Any]:
-        return {"jobs": self._transport.batcher.report() if self._transport.batcher else []}
+    def status(self, for_admin: bool) -> dict[str, Any]:
+        return {"jobs": self._transport.batcher.report(for_admin) if self._transport.batcher else []}
 
     def _wants_batch_tier(self, call: Call) -> bool:
         return self._tier in call.notes.get("prefix_tags", ())

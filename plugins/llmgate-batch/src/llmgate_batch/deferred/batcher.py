@@ -102,16 +102,17 @@ class Batcher:
     async def forget(self, key: str, refusal: Result) -> None:
         await self._journal.forget(key, refusal)
 
-    def report(self) -> list[dict[str, Any]]:
+    def report(self, for_admin: bool) -> list[dict[str, Any]]:
+        """A note may quote a provider's error."""
         return [
             {
-                "id": job.entry.provider_id or "",
+                "id": (job.entry.provider_id or "").rpartition("/")[2],  # Vertex AI's starts with the project.
                 "model": job.model,
                 "state": job.state,
                 "calls": len(job.pending),
                 "seconds": round(time.time() - job.entry.started_at),
-                "note": job.note,
             }
+            | ({"note": job.note} if for_admin else {})
             for job in self._jobs.values()
         ]
 

@@ -234,8 +234,9 @@ class ProviderJob:
 
     async def _read(self, file_id: str, results: Results) -> None:
         async for call_id, result in self._provider.results(file_id):
-            if call_id in self.pending:
-                results.setdefault(call_id, result)
+            # A line that was tried twice may have an error as well as the answer that is paid for.
+            if call_id in self.pending and (call_id not in results or result.status < 300 <= results[call_id].status):
+                results[call_id] = result
 
     async def _postpone(self, why: str) -> None:
         logger.warning("The batch provider has no room for a job, whose calls will be submitted again: %r", why)
@@ -284,6 +285,8 @@ class ProviderJob:
             try:
                 await self._retry_briefly(partial(self._provider.delete, file_id))
             except ProviderError as error:
+                if error.transient and not self._is_overdue():
+                    return  # It stays in the journal, so a worker takes it over and tries again.
                 if error.status != 404:
                     logger.warning("The provider's file %r could not be deleted: %r", file_id, str(error))
         await self._journal.end(self.entry.id)

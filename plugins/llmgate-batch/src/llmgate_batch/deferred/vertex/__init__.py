@@ -28,6 +28,13 @@ _ENDED: dict[str, Literal["completed", "failed", "expired", "cancelled"]] = {
     "JOB_STATE_CANCELLED": "cancelled",
 }
 _INVALID_ARGUMENT, _RESOURCE_EXHAUSTED = 3, 8
+_ABOUT_THE_JOB = (0, 1, 4, 5, 7, 8, 16)
+"""The codes for no error, a cancel, a deadline, a missing object, a permission, a quota and credentials."""
+
+
+class _Status(Struct):
+    code: int = 0
+    message: str = ""
 
 
 class _Destination(Struct, rename="camel"):
@@ -46,7 +53,7 @@ class _Job(Struct, rename="camel"):
     name: str
     display_name: str = ""
     state: str = ""
-    error: lines.Status = field(default_factory=lines.Status)
+    error: _Status = field(default_factory=_Status)
     output_config: _Output = field(default_factory=_Output)
     completion_stats: _Counts = field(default_factory=_Counts)
 
@@ -104,16 +111,14 @@ class VertexProvider:
             return Progress("running", validating=job.state == "JOB_STATE_PENDING")
         # However it ended, the lines that had run are written and billed.
         objects = await self._bucket.starting_with(job.output_config.gcs_destination.output_uri_prefix)
-        # It also writes results as it goes. The final files come first, since a line may have been tried again.
-        files = sorted((uri for uri in objects if not uri.endswith("/")), key=lambda uri: "/incremental_" in uri)
+        files = tuple(uri for uri in objects if not uri.endswith("/"))
         never_ran = status == "failed" and not files and not int(job.completion_stats.successful_count)
-        return Progress(
-            status,
-            files=tuple(files),
-            error=self._api.redact(job.error.message or ""),
-            queue_full=never_ran and job.error.code == _RESOURCE_EXHAUSTED,
-            bad_input=never_ran and job.error.code == _INVALID_ARGUMENT,
-        )
+        code, message = job.error.code, self._api.redact(job.error.message)
+        bad_input = never_ran and code == _INVALID_ARGUMENT
+        if code not in _ABOUT_THE_JOB and not bad_input:  # It may quote one caller's line, and all of them are told.
+            message = f"The job's record in Vertex AI has the reason (code {code})."
+        queue_full = never_ran and code == _RESOURCE_EXHAUSTED
+        return Progress(status, files, message, queue_full=queue_full, bad_input=bad_input)
 
     async def results(self, file_id: str) -> AsyncIterator[tuple[str, Result]]:
         async for line in self._bucket.lines(lines.ResultLine, file_id):

@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from llmgate import ConfigError, invalid
-from llmgate.protocol import Json, encode, loads
+from llmgate.protocol import Json, loads
 from llmgate_batch.deferred import openai
 from llmgate_batch.deferred.provider import Request, Result
 from llmgate_batch.deferred.vertex import gemini_answer, gemini_request
@@ -23,39 +23,33 @@ _HTTP_STATUS = {3: 400, 4: 504, 5: 404, 7: 403, 8: 429, 9: 400, 11: 400, 14: 503
 """For each code of google.rpc.Code."""
 
 
-class Status(Struct):
-    code: int | str | None = None
-    message: str | None = None
-
-
-class _Labelled(Struct):
-    labels: dict[str, Any] | None = None
-
-
 class ResultLine(Struct):
+    """Google does not specify these lines, and one that cannot be decoded is a paid answer lost. So any type passes."""
+
     custom_id: str | None = None
-    request: _Labelled | None = None
-    response: Json | None = None
-    status: str | None = None
+    request: Any = None
+    response: Any = None
+    status: Any = None
     """Gemini's error."""
-    error: Status | str | None = None
+    error: Any = None
     """That of an open model, or of a line in a file of errors."""
 
-    def call_id(self) -> str | None:
-        labels = (self.request and self.request.labels) or {}
+    def call_id(self) -> str:
+        labels = _object(_object(self.request).get("labels"))
         return self.custom_id or str(labels.get(_LABEL) or "")
 
     def result(self) -> Result:
-        if failure := self.status or self.error:
-            return _failure(failure)
-        if not self.response:
+        response = _object(self.response)
+        if failure := _failure(self.status) or _failure(self.error) or _failure(response.get("error")):
+            return failure
+        if not response:
             return Result.error(502, "batch_failed", "the provider gave no answer")
         if self.custom_id is None:
-            return gemini_answer.read(self.response)
-        status, body = self.response.get("status_code"), self.response.get("body")
+            return gemini_answer.read(response)
+        status, body = response.get("status_code"), response.get("body")
         if isinstance(status, int) and isinstance(body, dict):  # Wrapped, as in OpenAI's own files.
             return Result(status, body)
-        return _failure(encode(self.response).decode()) if self.response.get("error") else Result(200, self.response)
+        return Result(200, response)
 
 
 def check_model(model: str) -> None:
@@ -120,14 +114,23 @@ def _without_signatures(fields: Json) -> Json:
     return fields
 
 
-def _failure(reported: Status | str) -> Result:
-    if isinstance(reported, str):  # Such as 'Bad Request: {"error": {...}}'.
-        text, reported = reported, Status(message=reported)
-        with suppress(ValueError, AttributeError):
-            said = loads(text[text.index("{") :].encode())
-            reported = msgspec.convert(said.get("error", said), Status)
-    code = reported.code if isinstance(reported.code, int) else 0
-    status, message = code if 400 <= code < 600 else _HTTP_STATUS.get(code, 502), reported.message or "it failed"
+def _object(column: Any) -> Json:
+    """A column may hold its JSON as text, and after other words: 'Bad Request: {"error": {...}}'."""
+    if isinstance(column, str):
+        with suppress(ValueError):
+            column = loads(column[column.index("{") :].encode())
+    return column if isinstance(column, dict) else {}
+
+
+def _failure(column: Any) -> Result | None:
+    """None if the column is empty, or holds a status that reports nothing."""
+    said = _object(column)
+    said = _object(said.get("error")) or said
+    if not any(said.values()) and (said or not column or column in ("null", "{}")):
+        return None
+    code = said["code"] if isinstance(said.get("code"), int) else 0
+    status = code if 400 <= code < 600 else _HTTP_STATUS.get(code, 502)
+    message = str(said.get("message") or column)
     if status == 400 and "thinking" in message:
         message += " (reasoning_effort)"  # The client's name for it, by which translation knows to leave it out.
     return Result.error(status, "invalid_request" if status == 400 else "batch_failed", message)
