@@ -145,3 +145,5 @@ class Lease(Struct, eq=False):
     """The relay calls it when a stream shows that the server has read the prompt."""
     attempt: Attempt | None = None
     """The latest one made with it. The relay sets this."""
+    loads_model: bool = False
+    """Whether the backend has to load the model first."""

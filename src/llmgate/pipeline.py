@@ -18,6 +18,7 @@ from llmgate.errors import BackendError, GatewayError, PluginError, Retry, Unkno
 from llmgate.hooks.candidates import Candidates
 from llmgate.hooks.chain import Chain, awaited
 from llmgate.record import Wait
+from llmgate.relay.attempt import record_refusal
 from llmgate.reply import Reply
 from llmgate.request import Requester, refuse_unserved_vote, with_body
 
@@ -83,6 +84,8 @@ async def dispatch(chain: Chain, call: Call) -> AsyncIterator[Reply]:
                     yield reply
             except BackendError as error:
                 error.backend = error.backend or lease.backend  # An `attempt` hook may have raised it.
+                if lease.attempt is None:
+                    record_refusal(call, lease, error, time() - (monotonic() - began - lease.waited))
                 raise
             finally:
                 lease.backend.count_in_flight(call.model, -lease.slots)

@@ -63,6 +63,7 @@ class Attempt(Struct):
     """When it was sent, in Unix time. Its wait came just before."""
     wait_detail: str = ""
     """What held the backends when it began to wait."""
+    loads_model: bool = False
 
 
 class Wait(Struct, frozen=True):

@@ -4,7 +4,7 @@ import logging
 
 import pytest
 
-from llmgate import Caller, Claim, Gateway, GatewayError, History, hookimpl
+from llmgate import BackendError, Caller, Claim, Failure, Gateway, GatewayError, History, Retry, hookimpl
 from llmgate.testing import Answer, Refusal, SimulatedServer, chat_body, loopback_client, rig, serve, until
 from tests.dialects import PATHS, request
 from tests.support import hang_up, http_reply, off, queue_reaches, raw_rig, run_command
@@ -184,7 +184,7 @@ async def everything_readable(client, headers):
 
 @pytest.mark.parametrize(("key", "reads"), [("ops", True), ("eye", False), ("bob", False), ("none", False)])
 async def test_only_an_admin_reads_the_text_of_anothers_error(key, reads):
-    refusal = Refusal(500, OOM, code="my private words")
+    refusal = Refusal(500, OOM, code="private")
     async with rig(SimulatedServer(answer=refusal), plugins=[KEYS, Guard(), *off("failover")]) as test:
         await test.chat(headers=sent(own_id="x"))
         await test.chat("my guarded words", user="u", headers=sent(own_id="x"))
@@ -273,3 +273,45 @@ async def test_running_calls_do_not_crowd_ended_ones_out_of_a_list():
         assert len(await search(test, outcome="running")) == 12
         hold.set()
         await asyncio.gather(*calls)
+
+
+async def test_an_open_gateway_does_not_show_the_id_by_which_a_response_could_be_read():
+    async with rig() as test:
+        asked = request("responses", background=True)
+        stored = (await test.client.post(PATHS["responses"], json=asked, headers={"x-request-id": "x"})).json()["id"]
+        await test.client.get(f"/v1/responses/{stored}", headers={"x-request-id": "x"})
+        await test.idle()
+        shown = await everything_readable(test.client, {})
+    assert "/v1/responses/..." in shown
+    assert stored not in shown
+
+
+async def test_a_backend_that_a_plugin_rules_out_is_an_attempt():
+    class Picky:
+        @hookimpl
+        def attempt(self, call, backend, call_next):
+            if backend.name == "a":
+                raise BackendError(Failure.OVERFLOW, "Too long for a.", retry=Retry.OTHER_BACKEND)
+            return call_next(call)
+
+    async with rig(SimulatedServer(), SimulatedServer(), plugins=[KEYS, Picky()]) as test:
+        await test.chat(headers=sent(own_id="x"))
+        [call] = await look_up(test, "x")
+        assert [each["id"] for each in await search(test, backend="a")] == [call["id"]]
+    assert [step["error_text"] for step in call["timeline"] if step["kind"] == "attempt"] == ["Too long for a.", None]
+
+
+async def test_a_pause_between_tries_a_broken_answer_and_a_models_load_are_named():
+    plugins = [KEYS, {"use": "failover", "retries": 1, "pause": 0.6}]
+    async with rig(SimulatedServer(answer=Refusal(500)), plugins=plugins) as test:
+        await test.chat(headers=sent(own_id="x"))
+        texts = [step["text"] for step in (await look_up(test, "x"))[0]["timeline"]]
+    assert any(text.startswith("The pause after that failure took") for text in texts)
+
+    server = SimulatedServer(["sim:latest"], kind="ollama", max_models=1, answer=Answer(after=2, fault="die"))
+    async with rig(server, plugins=[KEYS]) as test:
+        await test.chat(stream=True, headers=sent(own_id="x"))
+        [call] = await look_up(test, "x")
+        assert len(await search(test, model="sim:latest")) == 1
+    assert call["summary"].startswith("Its answer had begun, and broke off")
+    assert any("It had to load the model first." in step["details"] for step in call["timeline"])

@@ -37,11 +37,14 @@ async def test_capture_that_one_worker_starts_holds_for_all(cluster, store):
 
 async def test_in_an_outage_a_worker_shows_its_own_calls_and_shares_them_afterwards(cluster, store):
     await cluster.server()
-    first, second = await cluster.workers(2, KEYS)
+    first, second = await cluster.workers(2, KEYS, "capture")
     store.kill()
     await until(lambda: not (first.report["connected"] or second.report["connected"]))
     await first.chat(headers=sent(own_id="mine"))
     await found(first, "/admin/calls/mine", lambda data: data["data"][0]["status"] == 200)
-    assert (await second.client.get("/admin/calls/mine", headers=sent("ops"))).status_code == 503
+    assert (await found(first, "/admin/calls"))["store_away"]
+    for path in ("/admin/calls/mine", "/admin/calls?outcome=failed", "/admin/capture/calls/any"):
+        assert (await second.client.get(path, headers=sent("ops"))).status_code == 503
+    assert (await second.client.get("/v1/account", headers=sent())).json()["missing"] == ["calls"]
     store.start()
     await found(second, "/admin/calls/mine")

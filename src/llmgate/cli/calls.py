@@ -38,6 +38,8 @@ def _run(options: Namespace) -> None:
 
 
 def _report(data: dict[str, Any], asked_id: str | None) -> Iterator[str]:
+    if data["store_away"]:
+        yield "The workers' store is away, so these are only one worker's calls since then."
     if not asked_id:
         yield from remote.columns(list(map(_row, data["data"]))) if data["data"] else ["No call matches."]
         return

@@ -10,6 +10,7 @@ from msgspec import Struct
 from llmgate.backends.backend import Backend
 from llmgate.backends.breaker import CircuitBreaker
 from llmgate.call import Call
+from llmgate.claim import Lease
 from llmgate.errors import BackendError, Failure
 from llmgate.headers import Headers
 from llmgate.protocol.dialects.meter import Meter
@@ -69,14 +70,8 @@ class Relay(Struct, eq=False):
         if call.claim.slots > 1:
             self._meter.expected = call.choices * call.prompts
         self._began = monotonic()
-        self._on_first_token, task = lease.on_first_token, call.claim.task
-        placed = lease.waited_for, lease.rank, lease.tokens_in_use
-        self._attempt = Attempt(backend.name, call.model, lease.reason, lease.waited, backend.shares, task, *placed)
-        self._attempt.started = time()
-        if call.claim.wait is not None:
-            self._attempt.wait_detail = call.claim.wait.wait_detail
-        lease.attempt, self._index = self._attempt, len(call.record.attempts)
-        call.record.attempts.append(self._attempt)
+        self._on_first_token, self._index = lease.on_first_token, len(call.record.attempts)
+        self._attempt = begin_attempt(call, lease, time())
         self._http.acquire()
         try:
             return await self._open(await self._send(upstream.concessions))
@@ -280,6 +275,26 @@ class Relay(Struct, eq=False):
         error.backend = self._backend
         self._failure = error
         self._breaker.failed(error, attempt.error, self._epoch, self._call.model, self._call.route.backend_path)
+
+
+def begin_attempt(call: Call, lease: Lease, started: float) -> Attempt:
+    backend, claim, placed = lease.backend, call.claim, (lease.waited_for, lease.rank, lease.tokens_in_use)
+    lease.attempt = attempt = Attempt(
+        backend.name, call.model, lease.reason, lease.waited, backend.shares, claim.task, *placed
+    )
+    attempt.started, attempt.loads_model = started, lease.loads_model
+    if claim.wait is not None:
+        attempt.wait_detail = claim.wait.wait_detail
+    call.record.attempts.append(attempt)
+    return attempt
+
+
+def record_refusal(call: Call, lease: Lease, error: BackendError, started: float) -> None:
+    """An `attempt` hook has ruled the backend out, and nothing was sent."""
+    call.error_texts[len(call.record.attempts)] = error.message
+    attempt = begin_attempt(call, lease, started)
+    attempt.outcome, attempt.failure, attempt.duration = "failed", error.failure, time() - started
+    attempt.error = error.summary or error.message
 
 
 def _picked(headers: dict[bytes, bytes], names: frozenset[bytes]) -> dict[bytes, bytes]:

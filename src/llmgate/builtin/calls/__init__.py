@@ -53,6 +53,8 @@ class Calls:
 
     @hookimpl
     async def account(self, call: Call) -> dict[str, list[Any]]:
+        if call.gateway.stores.unavailable():
+            return {"missing": ["calls"]}
         # Any caller may ask, and each answer reads the whole history.
         if (own := self._own.get(name := call.caller.name)) is None:
             found = await self._search(call.gateway).find(Query(caller=name, limit=_OWN_CALLS))
@@ -82,18 +84,19 @@ class Calls:
     async def _find(self, request: Request) -> Response:
         gateway: Gateway = request.app
         query = Query.parse({**request.query_params, **request.path_params})
-        found, with_texts = await self._search(gateway).find(query), gateway.is_admin(request.user)
+        found, for_admin = await self._search(gateway).find(query), gateway.is_admin(request.user)
+        if (away := gateway.stores.unavailable()) and not found:
+            raise GatewayError(
+                503, "The store that has the calls is away. Try again shortly.", code="store_unavailable"
+            )
         if query.id and not found:
-            if gateway.stores.unavailable():
-                message = "The store that has the workers' calls is away. Try again shortly."
-                raise GatewayError(503, message, code="store_unavailable")
             message = (
                 "No call with this id is kept. It may be too old, or it was a request that named no model route, "
                 "or it went to another worker that shares no store with this one."
             )
             raise GatewayError(404, message, code="call_not_found")
-        data = [in_full(entry, with_texts=with_texts) if query.id else listed(entry) for entry in found]
-        body = encode({"data": data, "texts_shown": with_texts})
+        data = [(in_full if query.id else listed)(entry, for_admin=for_admin) for entry in found]
+        body = encode({"data": data, "texts_shown": for_admin, "store_away": away})
         return Response(body, media_type="application/json", headers={"cache-control": "no-store"})
 
     async def _share_long_calls(self, gateway: Gateway) -> None:

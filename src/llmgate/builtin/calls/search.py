@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from llmgate import Gateway, History, invalid
+from llmgate import Gateway, History, Pool, invalid
 from llmgate.builtin.calls import entries
 from llmgate.builtin.calls.entries import Entry
 
@@ -38,12 +38,13 @@ class Query(Struct, frozen=True, forbid_unknown_fields=True):
             raise invalid(f"{str(error)[:200]}. {known}, status and limit.") from None
         return replace(query, id=entries.shortened_id(query.id))
 
-    def matches(self, entry: Entry) -> bool:
+    def matches(self, entry: Entry, pool: Pool) -> bool:
         record, attempts = entry.record, entry.record.attempts
+        models = {record.requested_model, record.model, *(attempt.model for attempt in attempts)}
         return (
             self.id in ("", record.id, entry.client_request_id, record.notes.get("trace_id"))
             and self.caller in ("", record.caller)
-            and self.model in ("", record.requested_model, record.model, *(attempt.model for attempt in attempts))
+            and (not self.model or any(self.model in (model, *pool.names(model)) for model in models))
             and self.backend in ("", record.backend, *(attempt.backend for attempt in attempts))
             and self.outcome in ("", entry.outcome)
             and self.status in (0, None if entry.running else record.status)
@@ -51,7 +52,7 @@ class Query(Struct, frozen=True, forbid_unknown_fields=True):
 
     def telling_bytes(self) -> bytes:
         """What every matching entry holds, so that the store can pass over most of the others."""
-        if name := self.id or self.caller or self.backend or self.model:
+        if name := self.id or self.caller or self.backend:
             return msgspec.json.encode(name)
         if self.status:
             return b'"status":%d' % self.status
@@ -86,7 +87,9 @@ class Search:
             return []
         elsewhere = await self._read(self.running, query, telling) if self.gateway.shares_state else {}
         here = entries.running(self.gateway, self.gateway.in_progress.values())
-        matching = (entry for entry in here if query.matches(entry) and telling in entries.encode(entry))
+        matching = (
+            entry for entry in here if query.matches(entry, self.gateway.pool) and telling in entries.encode(entry)
+        )
         return [*elsewhere.values(), *islice(matching, query.limit)]
 
     async def _read(self, history: History, query: Query, telling: bytes) -> dict[str, Entry]:
@@ -99,7 +102,7 @@ class Search:
                     entry = entries.decode(raw)
                 except msgspec.ValidationError:
                     continue  # A plugin put something of another type in that record.
-                if entry.record.id not in seen and query.matches(entry):
+                if entry.record.id not in seen and query.matches(entry, self.gateway.pool):
                     found[entry.record.id] = entry
                     if len(found) == query.limit:
                         break

@@ -24,6 +24,8 @@ def ending_of(entry: Entry) -> str:
         return f"After {took}, it is waiting for {awaited(entry.waiting[0].waited_for)}."
     if entry.running:
         return f"After {took}, it is still running{f' on {record.backend}' if record.backend else ''}."
+    if record.outcome == "failed" and record.stream and record.first_event is not None:
+        return f"Its answer had begun, and broke off after {took}: {cause_of(record)}."
     if record.outcome == "failed":
         return f"It failed with {record.status} after {took}: {cause_of(record)}."
     if record.outcome == "cancelled":
@@ -38,7 +40,7 @@ def _moment_of_leaving(record: Record) -> str:
         return f"while {running[-1].backend} was still working on it"
     if record.waits_in_vain:
         return f"while the call waited for {awaited(record.waits_in_vain[-1].waited_for)}"
-    return "before any backend had taken the call"
+    return "while the gateway paused before another try" if record.attempts else "before any backend had the call"
 
 
 def _longest_part(record: Record) -> str:
@@ -50,9 +52,10 @@ def _longest_part(record: Record) -> str:
         last = max(served, key=attrgetter("duration"))
         first = last.first_event or 0
         streamed = record.stream and last.duration - first > 0.001
-        parts.append((first, f"waiting for {last.backend} to {'begin its answer' if streamed else 'answer'}"))
+        doing = "load the model and " * last.loads_model + ("begin its answer" if streamed else "answer")
+        parts.append((first, f"waiting for {last.backend} to {doing}"))
         parts.append((last.duration - first, f"while {last.backend} wrote the answer"))
     longest, spent = max(parts)
     if longest < record.duration / 4:
-        return "Most of that was spent in plugins, or on the client's connection."
+        return "Most of that was spent in plugins, in pauses between tries, or on the client's connection."
     return f"Of that, {seconds(longest)} was spent {spent}."

@@ -5,13 +5,18 @@ from collections.abc import Iterator
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from llmgate import Attempt, Wait
 from llmgate.builtin.calls.entries import Entry
 from llmgate.builtin.calls.summary import ending_of
 from llmgate.builtin.calls.words import awaited, code_of, cost_of, failed, seconds, tokens
 
-_NOTICEABLE_SECONDS = 0.25
+_NOTICEABLE_SECONDS = 0.15
+_REASONS = {
+    "ranked first": "it had room, and the routing put it first",
+    "holds the conversation": "it had been sent this conversation before, and so may have it cached",
+}
 _SHOWN_ELSEWHERE = ("cost", "trace_id", "captured")
 
 
@@ -28,7 +33,7 @@ class Step(Struct):
     """It may quote the prompt."""
 
 
-def timeline_of(entry: Entry) -> list[Step]:
+def timeline_of(entry: Entry, *, for_admin: bool) -> list[Step]:
     record = entry.record
     steps = [_wait(entry, wait, "running") for wait in entry.waiting]
     steps += [_wait(entry, wait, "failed") for wait in record.waits_in_vain]
@@ -38,12 +43,23 @@ def timeline_of(entry: Entry) -> list[Step]:
             wait = Wait(attempt.model, began, attempt.waited, attempt.waited_for, attempt.wait_detail)
             steps.append(_wait(entry, wait, "ok"))
         steps.append(_attempt(entry, index, attempt))
-    steps.sort(key=lambda step: step.at)
-    if steps and steps[0].at > _NOTICEABLE_SECONDS:
-        text = f"Receiving the request and running the plugins took {seconds(steps[0].at)}."
-        steps.insert(0, Step("note", 0, steps[0].at, text))
-    notes = [_note(name, note) for name, note in record.notes.items() if name not in _SHOWN_ELSEWHERE]
-    return [*steps, *(Step("note", record.duration, 0, text) for text in notes), _end(entry)]
+    notes = (_note(name, note, for_admin) for name, note in record.notes.items() if name not in _SHOWN_ELSEWHERE)
+    ending = [*(Step("note", record.duration, 0, text) for text in notes if text), _end(entry)]
+    steps = [*_with_gaps(sorted(steps, key=lambda step: step.at), record.duration), *ending]
+    return steps if for_admin else [replace(step, error_text=None) for step in steps]
+
+
+def _with_gaps(steps: list[Step], duration: float) -> Iterator[Step]:
+    """Adds a step for each stretch in which the call neither waited in the queue nor was at a backend."""
+    until, cause = 0.0, "Receiving the request, and the plugins' work before it was sent, took"
+    for step in [*steps, None]:
+        if steps and (gap := (step.at if step else duration) - until) > max(_NOTICEABLE_SECONDS, duration / 20):
+            yield Step("note", until, gap, f"{cause} {seconds(gap)}.")
+        if step is not None:
+            yield step
+            until = max(until, step.at + step.seconds)
+            failure = step.kind == "attempt" and step.outcome == "failed"
+            cause = "The pause after that failure took" if failure else "Plugins, or the client's reading, then took"
 
 
 def _wait(entry: Entry, wait: Wait, outcome: str) -> Step:
@@ -72,7 +88,9 @@ def _attempt(entry: Entry, index: int, attempt: Attempt) -> Step:
 
 def _details(entry: Entry, attempt: Attempt) -> Iterator[str]:
     if attempt.reason:
-        yield f"Why this backend: {attempt.reason}."
+        yield f"Why this backend: {_REASONS.get(attempt.reason, attempt.reason)}."
+    if attempt.loads_model:
+        yield "It had to load the model first."
     if attempt.model != entry.record.requested_model:
         yield f"It was asked for the model {attempt.model}."
     if attempt.rank is not None:
@@ -85,7 +103,7 @@ def _details(entry: Entry, attempt: Attempt) -> Iterator[str]:
         yield f"It used {tokens(attempt.usage)}."
 
 
-def _note(name: str, note: Any) -> str:
+def _note(name: str, note: Any, for_admin: bool) -> str | None:
     match name, note:
         case "translate", {"way": str(way)}:
             left_out = f" Left out: {', '.join(map(str, note['left_out']))}." if note.get("left_out") else ""
@@ -99,8 +117,10 @@ def _note(name: str, note: Any) -> str:
         case "vote", {"asked": asked, "agreed": agreed, "dissenters": [*others], "cancelled": cancelled}:
             dissent = f"{len(others)} dissented" + (f" ({', '.join(map(str, others))})" if others else "")
             unneeded = f"{cancelled} {'was' if cancelled == 1 else 'were'} cancelled"
+            if abstained := note.get("abstained"):
+                dissent += f", {abstained} failed or had no answer"
             return f"Of the vote's {asked} ballots, {agreed} agreed, {dissent}, and {unneeded}."
-    return f"Note from {name}: {json.dumps(note, ensure_ascii=False, default=str)[:500]}"
+    return f"Note from {name}: {json.dumps(note, ensure_ascii=False, default=str)[:500]}" if for_admin else None
 
 
 def _end(entry: Entry) -> Step:

@@ -1,5 +1,6 @@
-"""A call as the API shows it. Only `in_full` can show an error's text."""
+"""A call as the API shows it."""
 
+import re
 from operator import attrgetter
 from typing import Any
 
@@ -7,6 +8,9 @@ from llmgate.builtin.calls.entries import Entry
 from llmgate.builtin.calls.summary import summary_of
 from llmgate.builtin.calls.timeline import timeline_of
 from llmgate.builtin.calls.words import code_of, cost_of
+
+# With no authenticator, the id of a stored response is all that it takes to read it.
+_NOT_A_WORD = re.compile(r"/(?!(?:[a-z_]{1,20}|v\d)(?:/|$))[^/]+")
 
 
 def in_brief(entry: Entry) -> dict[str, Any]:
@@ -26,12 +30,13 @@ def in_brief(entry: Entry) -> dict[str, Any]:
     }
 
 
-def listed(entry: Entry) -> dict[str, Any]:
+def listed(entry: Entry, *, for_admin: bool) -> dict[str, Any]:
     record = entry.record
     wait = max([record, *entry.waiting], key=attrgetter("waited"))
     return in_brief(entry) | {
-        **{name: getattr(record, name) for name in ("path", "stream", "caller", "team", "model", "backend")},
+        **{name: getattr(record, name) for name in ("stream", "caller", "team", "model", "backend")},
         **{name: getattr(wait, name) for name in ("waited", "waited_for")},
+        "path": record.path if for_admin else _NOT_A_WORD.sub("/...", record.path),
         "code": code_of(record),
         "first_event": record.first_event,
         "trace_id": record.notes.get("trace_id"),
@@ -40,9 +45,5 @@ def listed(entry: Entry) -> dict[str, Any]:
     }
 
 
-def in_full(entry: Entry, *, with_texts: bool) -> dict[str, Any]:
-    timeline = timeline_of(entry)
-    if not with_texts:
-        for step in timeline:
-            step.error_text = None
-    return listed(entry) | {"timeline": timeline}
+def in_full(entry: Entry, *, for_admin: bool) -> dict[str, Any]:
+    return listed(entry, for_admin=for_admin) | {"timeline": timeline_of(entry, for_admin=for_admin)}

@@ -1,8 +1,6 @@
 """The record's terms, in words for somebody who has not read the docs."""
 
-import re
-
-from llmgate import Failure, Record, Usage
+from llmgate import Attempt, Failure, Record, Usage
 
 _WAITS = {
     "slot": "a free slot",
@@ -17,7 +15,7 @@ _FAILURES = {
     Failure.PATH: "could not be reached, because DNS, TLS or a proxy failed",
     Failure.BUSY: "said that it was overloaded",
     Failure.NO_ROUTE: "does not have this route",
-    Failure.MISCONFIGURED: "is not set up as the gateway expects (its key, its model or its URL)",
+    Failure.MISCONFIGURED: "refused it for a reason of its set-up, such as its key, its models or its URL",
     Failure.SERVER: "had an error of its own",
     Failure.TIMEOUT: "was silent for too long",
     Failure.OVERFLOW: "found the prompt too long for its context",
@@ -25,6 +23,7 @@ _FAILURES = {
 }
 _CODES = {
     "invalid_api_key": "the request had no valid key or login",
+    "read_only": "the key is a viewer's, which cannot call models",
     "invalid_json": "the body was not valid JSON",
     "invalid_request": "the request was malformed",
     "model_not_found": "no backend has the model",
@@ -64,16 +63,23 @@ def tokens(usage: Usage) -> str:
 
 def cause_of(record: Record) -> str:
     """Why a call failed, without the text of any error."""
-    code = code_of(record) or ""
-    failures = [(attempt.backend, attempt.failure) for attempt in record.attempts if attempt.failure]
-    if failures and (record.error or "").startswith("Backend "):
-        return failed(*failures[-1])
-    return _CODES.get(code) or code.replace("_", " ") or "a plugin ended it"
+    if (attempt := _blamed(record)) and attempt.failure:
+        return failed(attempt.backend, attempt.failure)
+    return _CODES.get(record.code or "") or (record.code or "a plugin ended it").replace("_", " ")
 
 
 def code_of(record: Record) -> str | None:
-    """A backend may put any text where its error has a code."""
-    return record.code if re.fullmatch(r"[\w.-]{1,64}", record.code or "") else None
+    """A backend may put any text where its error has a code, so ours stands for it."""
+    attempt = _blamed(record)
+    return f"backend_{attempt.failure}" if attempt and record.code not in _CODES else record.code
+
+
+def _blamed(record: Record) -> Attempt | None:
+    """The attempt whose error the client got."""
+    failures = (attempt for attempt in reversed(record.attempts) if attempt.failure)
+    return next(
+        (each for each in failures if record.error in (f"Backend {each.backend!r}: {each.error}", each.error)), None
+    )
 
 
 def cost_of(record: Record) -> dict[str, str] | None:

@@ -128,6 +128,8 @@ class Capture:
             raise GatewayError(403, "This route needs an admin's key.", code="admin_only")
         start = b'{"id":%b,' % encode(call_id := request.path_params["id"])
         if (found := await self._first(gateway, start)) is None:
+            if gateway.stores.unavailable():
+                raise GatewayError(503, "The store that has the captures is away.", code="store_unavailable")
             message = "This call was not captured, or its capture has expired or been deleted."
             raise GatewayError(404, message, code="call_not_found")
         logger.warning("%r read the capture of %s.", request.user.name, call_id)

@@ -124,6 +124,7 @@ class Admission(Struct, eq=False):
                 lease.slots = granted
                 driver.scheduler.shrink(waiter, granted)
             if waiter.counted_as is not None:
+                lease.loads_model = backend.must_load(waiter.model)
                 self._call.gateway.pool.learn(backend, loaded=waiter.queue.models.loaded)
         except BaseException:
             self._release(failed=True)

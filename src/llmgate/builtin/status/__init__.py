@@ -47,6 +47,7 @@ class Status:
         data = {
             "version": __version__,
             "worker": os.getpid(),
+            "shares_state": gateway.shares_state,
             "now": now,
             "caller": _caller(request.state.call),
             "backends": [backend.describe() for backend in gateway.pool],

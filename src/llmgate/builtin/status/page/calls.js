@@ -1,6 +1,7 @@
 // The list of recent calls, and its search.
 const FILTERS = ["caller", "model", "backend", "outcome"];
 const AIMING_MILLISECONDS = 1500;
+const STORE_AWAY = "The workers' store is away, so these are only one worker's calls since then.";
 let pointerMoved = -Infinity;
 
 const isSearch = (place) => FILTERS.some((name) => place.has(name));
@@ -30,8 +31,8 @@ function callsProblem(error) {
 async function fetchCalls(place, limit) {
   const filters = FILTERS.filter((name) => place.get(name)).map((name) => [name, place.get(name)]);
   try {
-    const { data } = await ask(`/admin/calls?${new URLSearchParams([...filters, ["limit", limit]])}`);
-    if (data.length) return table(CALL_COLUMNS, data);
+    const { data, store_away: away } = await ask(`/admin/calls?${new URLSearchParams([...filters, ["limit", limit]])}`);
+    if (data.length) return [away && make("p", "bad", STORE_AWAY), table(CALL_COLUMNS, data)];
     return faint(filters.length ? "No recent call matches this search." : "No call has come yet.");
   } catch (error) {
     return callsProblem(error);

@@ -41,6 +41,7 @@ async function loadAccount(place) {
 async function loadOverview(place, status) {
   const list = await fetchCalls(place, status.recent_calls);
   return () => {
+    draw("whose", status.shares_state ? "These and the next four cards count only one worker's calls." : "");
     drawBackends(status);
     drawTraffic(status);
     drawCalls(list);

@@ -5,8 +5,9 @@ const MOST_CALLERS_NAMED = 5;
 
 const figure = (value, words) => make("div", "figure", value, " ", make("small", "", words));
 
-function queue({ queue: byCaller, queue_by_model: byModel, now }) {
-  if (!byModel.length) return [figure("0", "waiting"), faint("No call is waiting for a backend.")];
+function queue({ queue: byCaller, queue_by_model: byModel, now, shares_state: shared }) {
+  const waiting = shared ? "waiting at this worker" : "waiting";
+  if (!byModel.length) return [figure("0", waiting), !shared && faint("No call is waiting for a backend.")];
   const model = ({ model, calls, waits_for, oldest }) => [
     make("div", "", make("b", "", model || "Any model"), `: ${count(calls, "call")}`),
     make(
@@ -20,7 +21,7 @@ function queue({ queue: byCaller, queue_by_model: byModel, now }) {
   const named = callers.slice(0, MOST_CALLERS_NAMED).map(([name, calls]) => `${name} (${calls})`);
   const others = callers.length > named.length && ` and ${count(callers.length - named.length, "other")}`;
   return [
-    figure(number(total(byModel, "calls")), "waiting"),
+    figure(number(total(byModel, "calls")), waiting),
     byModel.map(model),
     faint("From ", named.join(", "), others),
   ];
