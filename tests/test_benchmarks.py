@@ -42,6 +42,7 @@ def test_cost():
     ("module", "arguments", "shows"),
     [
         ("cost.soak", "--calls 5000", "| 5,000 |"),
+        ("cost.tokens", "--subjects llmgate --rounds 1 --seconds 0.3 --most-streams 4", "| llmgate |"),
         ("shared_state", "--rounds 1 --seconds 1", "redis"),
         ("ledger", "--rounds 1 --seconds 1 --entries 2000", "prepaid"),
         ("mesh", "--rounds 1 --tokens 4", "tokens"),

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import statistics
 import time
 from typing import NamedTuple, cast
@@ -13,9 +14,9 @@ from benchmarks.cost import loads
 from benchmarks.cost.backend import STEP_SECONDS
 from benchmarks.cost.common import SUBJECTS, backends, spread, started, take_the_other_core
 
-MOST_ADDED_MS = 50
+MOST_DELAY_MS = 50
 _KEPT_UP = 0.97
-_STEP_UP = 1.12
+_CLOSE_ENOUGH = 1.07
 
 
 class Trial(NamedTuple):
@@ -57,7 +58,7 @@ async def trial(port: int, streams: int, seconds: float) -> Trial:
     with contextlib.ExitStack() as stack:
         for start in range(0, streams, 50):
             await asyncio.wait_for(asyncio.gather(*(open_one() for _ in range(min(50, streams - start)))), 60)
-        await asyncio.sleep(1)
+        await asyncio.sleep(0.5)
         reads.clear()
         began = time.monotonic()
         await asyncio.sleep(seconds)
@@ -66,17 +67,16 @@ async def trial(port: int, streams: int, seconds: float) -> Trial:
 
 
 def best_trial(subject: str, urls: list[str], seconds: float, most: int) -> tuple[Trial, Trial]:
-    """The last that was good enough, and the first that was not. The streams double, and then rise in small steps."""
-    best = failed = Trial(0, 0, 0)
+    """The largest that was good enough, and the smallest that was not, by bisection."""
+    best, failed = Trial(1, 0, 0), Trial(most, 0, 0)
     with started(subject, urls) as process:
-        for factor in (2, _STEP_UP):
-            while (streams := max(round(best.streams * factor), best.streams + 1, 4)) < (failed.streams or most):
-                found = uvloop.run(trial(process.port, streams, seconds))
-                loads.wait_until_idle(process)
-                if not (found.kept_up and found.p99_ms < MOST_ADDED_MS):
-                    failed = found
-                    break
+        while failed.streams > best.streams * _CLOSE_ENOUGH + 1:
+            found = uvloop.run(trial(process.port, round(math.sqrt(best.streams * failed.streams)), seconds))
+            loads.wait_until_idle(process)
+            if found.kept_up and found.p99_ms < MOST_DELAY_MS:
                 best = found
+            else:
+                failed = found
     return best, failed
 
 
@@ -85,7 +85,7 @@ def main() -> None:
     parser.add_argument("--subjects", nargs="+", default=SUBJECTS)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.5, help="of each trial")
-    parser.add_argument("--most-streams", type=int, default=5000)
+    parser.add_argument("--most-streams", type=int, default=2500)
     options = parser.parse_args()
     take_the_other_core()
     with backends(2) as urls:
@@ -96,7 +96,7 @@ def main() -> None:
     print("| | Tokens a second | Delay at p99, ms | What ended it |\n|---|---|---|---|")
     for subject in options.subjects:
         bests, failures = zip(*(found[subject] for found in rounds), strict=True)
-        ends = {"the delay" if failed.p99_ms >= MOST_ADDED_MS else "the load's own core" for failed in failures}
+        ends = {"the delay" if failed.p99_ms >= MOST_DELAY_MS else "the load's own core" for failed in failures}
         cells = spread([best.tokens_a_second for best in bests]), spread([best.p99_ms for best in bests])
         print(f"| {subject} | {' | '.join(cells)} | {', or '.join(sorted(ends))} |")
 

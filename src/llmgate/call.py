@@ -234,9 +234,9 @@ class Call(Struct, frozen=True, eq=False):
 
     def with_request(self, route: ModelRoute, body: Mapping[str, Any]) -> Call:
         """Sends another body to another of the backend's routes. Whoever does so must translate the answer."""
-        raw = jsontext.encode({"model": self.record.requested_model, **body})
+        sent = JsonBody.of({"model": self.record.requested_model, **body})
         stream, path = bool(body.get("stream", route.streams)), self.path if route.gated else route.backend_path
-        return replace(self, route=route, path=path, query=b"", body=JsonBody(raw), stream=stream, added_cap=None)
+        return replace(self, route=route, path=path, query=b"", body=sent, stream=stream, added_cap=None)
 
     def with_model(self, model: str) -> Call:
         """Asks the pool for another model. The reply still shows `requested_model`."""

@@ -1,7 +1,7 @@
 from __future__ import annotations
 
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from llmgate.record import Attempt
 
 _JSON = Headers({b"content-type": b"application/json"})
+Convert = Callable[[Sequence[Event]], Sequence[Event]]
+Write = Callable[[Sequence[Event]], bool]
+"""Takes a batch of events at once, and returns whether it could take another."""
 
 
 class Reply(Struct, frozen=True, eq=False):
@@ -62,6 +65,18 @@ class Reply(Struct, frozen=True, eq=False):
         """As `with_events`, but each batch of events is written at once."""
         return replace(self, headers=self.headers | {"content-type": content_type}, body=b"", stream=batches)
 
+    def converted(self, convert: Convert, end: Callable[[], Awaitable[Sequence[Event]]] | None = None) -> Reply:
+        """Replaces each batch of a stream by what `convert` returns, and then adds what `end` does."""
+        return self if self.stream is None else replace(self, stream=_Converted(self.stream, convert, end))
+
+    async def push(self, write: Write) -> None:
+        """For the core. Hands further batches to `write` straight from the backend's socket, while that is possible.
+
+        Waking a task for each batch instead costs a chunk XX% more CPU (see docs/benchmarks.md).
+        """
+        if push := getattr(self.stream, "push", None):
+            await push(write)
+
     def edited(self, dialect: Dialect, edit: Edit, unit: Unit = "line") -> Reply:
         """Passes each block to `edit`, which may change it or raise. A stream's text comes in whole units."""
         if self.stream is not None:
@@ -77,6 +92,33 @@ class Reply(Struct, frozen=True, eq=False):
 
     def __repr__(self) -> str:
         return f"<Reply {self.status} {'stream' if self.stream else f'of {len(self.body)} bytes'}>"
+
+
+class _Converted(Struct, eq=False):
+    """Not a generator, so that it can push."""
+
+    _source: AsyncIterator[Sequence[Event]]
+    _convert: Convert
+    _end: Callable[[], Awaitable[Sequence[Event]]] | None
+    _ended: bool = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Sequence[Event]:
+        while not self._ended:
+            if (batch := await anext(self._source, None)) is None:
+                self._ended = True
+                events = await self._end() if self._end else ()
+            else:
+                events = self._convert(batch)
+            if events:
+                return events
+        raise StopAsyncIteration
+
+    async def push(self, write: Write) -> None:
+        convert = self._convert
+        await Reply(stream=self._source).push(lambda batch: not (events := convert(batch)) or write(events))
 
 
 async def _batches(events: Iterable[Event] | AsyncIterable[Event]) -> AsyncIterator[Sequence[Event]]:

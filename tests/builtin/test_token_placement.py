@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from llmgate import Prefixes, hookimpl
 from llmgate.builtin.slots.ranks.prefix_cache import PrefixCache
-from llmgate.testing import SimulatedServer
+from llmgate.testing import Answer, SimulatedServer, rig, until
 from tests.builtin.batching import BACKGROUND, pool, server, text, virtual
 
 
@@ -261,3 +261,23 @@ def test_the_prefix_tree_holds_what_a_list_of_blocks_would(steps):
             users.subtract(keys)
             idle += [key for key in reversed(keys) if not users[key]]
         assert (cache.in_use, cache.size) == (10 * len(+users), 10 * (len(+users) + len(idle)))
+
+
+async def test_a_prediction_is_not_used_once_another_call_has_taken_the_slot():
+    go, hold = asyncio.Event(), asyncio.Event()
+
+    class Slow:
+        @hookimpl
+        async def route(self, backends):
+            await go.wait()
+            return backends
+
+    servers = [SimulatedServer(kind="vllm", answer=Answer(hold=hold)) for _ in range(2)]
+    async with rig(*((server, {"slots": 1}) for server in servers), plugins=[Slow()]) as test:
+        calls = [asyncio.create_task(test.chat()) for _ in range(2)]
+        await until(lambda: len(test.gateway.in_progress) == 2)
+        go.set()
+        await until(lambda: sum(server.active for server in servers) == 2)
+        hold.set()
+        await asyncio.gather(*calls)
+    assert [server.peak for server in servers] == [1, 1]

@@ -45,6 +45,16 @@ def test_fields_can_be_added_and_removed_anywhere(fields, style, data):
     ]
 
 
+@given(others, styles, st.data())
+def test_a_large_body_that_we_wrote_has_the_fields_that_reading_it_would_find(fields, style, data):
+    raw = json.dumps({"same": 1, **fields, "large": "x" * 20_000}, **style).encode()[:-1] + b',"same":[2]}'
+    changes = st.dictionaries(st.sampled_from([*fields, "same", "new", 'o"dd']), values | st.just(UNSET))
+    for body in (JsonBody.parse(raw, 200), JsonBody.of(json.loads(raw))):
+        for _ in range(2):
+            body = body.edited(data.draw(changes))
+            assert {name: body.get(name) for name in body.names()} == json.loads(body.raw)
+
+
 def depth(value):
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else None
     return 0 if inner is None else 1 + max(map(depth, inner), default=0)

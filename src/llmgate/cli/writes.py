@@ -37,6 +37,11 @@ class Batching:
         if self._closing is not None:
             self._closing()
 
+    def unbatched(self) -> asyncio.Transport:
+        """For a stream's chunks, which have nothing to share a packet with."""
+        self._flush()
+        return self._transport
+
     def forget_protocol(self) -> None:
         """Or the two would keep each other, and their buffers, until the garbage collector ran."""
         self._closing = None

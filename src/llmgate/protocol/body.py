@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, Self
 
 import msgspec
-from msgspec import Raw
+from msgspec import UNSET, Raw
 
 from llmgate.errors import GatewayError, invalid
 from llmgate.protocol import estimate, jsontext, nesting
@@ -78,6 +78,13 @@ class JsonBody(Body):
         self._objects: dict[int, list[dict[str, Raw]]] = {}
 
     @classmethod
+    def of(cls, fields: Mapping[str, Any]) -> Self:
+        encoded = {name: Raw(jsontext.encode(value)) for name, value in fields.items()}
+        body = cls(jsontext.encode(encoded))
+        body._index(encoded.items())
+        return body
+
+    @classmethod
     def parse(cls, raw: bytes, most_depth: int, charset: str = "") -> Self:
         """Checks a client's body. What is almost JSON (a BOM, UTF-16, half a surrogate pair) is repaired."""
         body = cls(raw if raw.isascii() and raw.startswith(b'{"') else _as_utf8(raw, charset))
@@ -109,8 +116,10 @@ class JsonBody(Body):
             refuse_ambiguous([str(key) for key in body._members or ()])
         return body
 
-    def _index(self) -> dict[str, Raw]:
-        self._members = found = jsontext.members(self.raw)
+    def _index(self, written: Iterable[tuple[str, Raw]] | None = None) -> dict[str, Raw]:
+        """`written` are its members, if we wrote it. Reading it again costs a translated 400 KB XX% more CPU."""
+        found = jsontext.members(self.raw) if written is None else jsontext.own_members(self.raw, written)
+        self._members = found
         self._fields = dict(zip(map(str, found), found.values(), strict=False))
         return self._fields
 
@@ -162,7 +171,14 @@ class JsonBody(Body):
 
     def edited(self, changes: Mapping[str, Any]) -> Body:
         same_media = self._media_excess is not None and estimate.PROMPT_FIELDS.isdisjoint(changes)
-        return JsonBody(jsontext.splice(self.raw, changes, self._members), self._media_excess if same_media else None)
+        new = {name: Raw(jsontext.encode(value)) for name, value in changes.items() if value is not UNSET}
+        raw = jsontext.splice(self.raw, {**changes, **new}, self._members)
+        body = JsonBody(raw, self._media_excess if same_media else None)
+        if len(raw) > jsontext.SMALL and self._members:
+            old = [(str(key), value) for key, value in self._members.items()]
+            kept = [(name, new.get(name, value)) for name, value in old if changes.get(name) is not UNSET]
+            body._index([*kept, *(item for item in new.items() if item[0] not in self)])
+        return body
 
 
 def refuse_ambiguous(names: list[str]) -> None:

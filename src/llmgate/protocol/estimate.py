@@ -51,7 +51,7 @@ def _media_sizes(name: str, value: Raw, depth: int) -> Iterator[int]:
     elif view[0] in b"[{":
         inner = _LEVEL.decode(value)
         if isinstance(inner, list):
-            for item in inner:
+            for item in [item for item in inner if len(item) > _SMALLEST_MEDIA]:
                 yield from _media_sizes(name, item, depth - 1)
         elif inner.get("type") != Raw(b'"text"'):  # Anthropic puts a text document in `data` too.
             for key in _HOLDERS.intersection(inner):

@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -57,6 +57,17 @@ def members(raw: bytes) -> Mapping[Any, Raw]:
         return msgspec.json.decode(raw, type=dict[_Key, Raw], dec_hook=counted)
     except OverflowError:
         raise TooManyMembersError from None
+
+
+def own_members(raw: bytes, written: Iterable[tuple[str, Raw]]) -> Mapping[Any, Raw]:
+    """As `members`, for an object that was written from these, without reading through its values."""
+    found, view, end = {}, memoryview(raw), 0
+    for name, value in written:
+        before = _BEFORE_VALUE.match(raw, end)
+        assert before is not None
+        end = before.end() + len(value)
+        found[_Key(name)] = Raw(view[before.end() : end])
+    return found
 
 
 def objects(raw: Raw) -> list[dict[str, Raw]] | None:

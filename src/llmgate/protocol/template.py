@@ -9,6 +9,7 @@ from typing import Self
 
 from msgspec import Struct
 
+from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.events import Event
 from llmgate.protocol.stream import EventReader
 
@@ -25,20 +26,19 @@ _DELTAS_BETWEEN_TEMPLATES = 8
 class TemplateReader(EventReader):
     """Gives the same events as its base."""
 
-    _template: "_Template | None" = None
+    template: "_Template | None" = None
     _next_template: int = 0
 
     def feed(self, chunk: bytes) -> Sequence[Event]:
         framer, meter = self._framer, self._meter
-        if self._template is not None and (event := self._template.fill(chunk)) is not None:
-            meter.deltas += 1
+        if self.template is not None and (event := self.template.fill(chunk)) is not None:
             return (event,)
         deltas, received = meter.deltas, framer.feed(chunk) if chunk else framer.finish()
         shown = self._for_the_client(received)
         if meter.deltas - deltas != len(received) or not framer.between_events:
-            self._template = None
+            self.template = None
         elif deltas >= self._next_template and len(shown) == 1 and received[0].raw == chunk:
-            self._template = _Template.of(received[0], shown[0], framer.limit)
+            self.template = _Template.of(received[0], shown[0], framer.limit, meter)
             self._next_template = deltas + _DELTAS_BETWEEN_TEMPLATES
         return shown
 
@@ -55,9 +55,10 @@ class _Template(Struct, frozen=True, gc=False):
     _shown_after: bytes
     _data: slice
     _name: str | None
+    _meter: Meter
 
     @classmethod
-    def of(cls, received: Event, shown: Event, limit: int) -> Self | None:
+    def of(cls, received: Event, shown: Event, limit: int, meter: Meter) -> Self | None:
         """`limit` is the size of the largest event."""
         theirs, ours = _around_text(received), _around_text(shown)
         if theirs is None or ours is None or shown.data is None:
@@ -65,10 +66,10 @@ class _Template(Struct, frozen=True, gc=False):
         start = shown.raw.index(shown.data)
         data = slice(start, start + len(shown.data) - len(shown.raw))
         before, after = (None, b"") if ours == theirs else ours
-        return cls(*theirs, sum(map(len, theirs)), limit, before, after, data, shown.name)
+        return cls(*theirs, sum(map(len, theirs)), limit, before, after, data, shown.name, meter)
 
     def fill(self, chunk: bytes) -> Event | None:
-        """The event to show for a chunk, if that is one whole event that fits."""
+        """The event to show for a chunk, if that is one whole event that fits. It is then counted."""
         text = chunk.removeprefix(self._before).removesuffix(self._after)
         if not self._size < self._size + len(text) == len(chunk) <= self._limit:
             return None
@@ -76,6 +77,7 @@ class _Template(Struct, frozen=True, gc=False):
             return None  # It may be more than text.
         if self._shown_before is not None:
             chunk = self._shown_before + text + self._shown_after
+        self._meter.deltas += 1
         return Event(chunk, chunk[self._data], self._name)
 
 

@@ -15,14 +15,14 @@ from llmgate.errors import BackendError, Failure
 from llmgate.headers import Headers
 from llmgate.protocol.dialects.meter import Meter
 from llmgate.protocol.events import Event, EventTooLargeError, Framer, LineFramer
-from llmgate.protocol.stream import EventReader
 from llmgate.protocol.template import TemplateReader
 from llmgate.record import Attempt
 from llmgate.relay import outgoing
-from llmgate.reply import Reply
+from llmgate.reply import Reply, Write
 from llmgate.upstream import failures
 from llmgate.upstream.client import UpstreamClient, decoded, read_whole, too_large
 from llmgate.upstream.transports.base import UpstreamResponse
+from llmgate.upstream.transports.connection import Connection
 
 logger = logging.getLogger("llmgate")
 
@@ -52,7 +52,7 @@ class Relay(Struct, eq=False):
     _shown_model: str = ""
     _hides_usage: bool = False
     _response: UpstreamResponse | None = None
-    _reader: EventReader | None = None
+    _reader: TemplateReader | None = None
     """None for a stream with no events, such as audio."""
     _held: Sequence[Event] | None = None
     _failure: BackendError | None = None
@@ -125,6 +125,29 @@ class Relay(Struct, eq=False):
         if self._failure is not None:
             raise self._failure
         raise StopAsyncIteration
+
+    async def push(self, write: Write) -> None:
+        """See `Reply.push`."""
+        backend, reader = self._backend, self._reader
+        if reader is None or not isinstance(self._response, Connection) or self._over or self._held:
+            return
+
+        def take(pieces: list[bytes]) -> bool:
+            backend.heard = True
+            if len(pieces) == 1 and reader.template and (event := reader.template.fill(pieces[0])):
+                return write((event,))  # One more delta, which changes nothing else.
+            return self._take(pieces, write)
+
+        await self._response.push(take, self._http.timeouts.silence)
+
+    def _take(self, pieces: list[bytes], write: Write) -> bool:
+        events: list[Event] = []
+        try:
+            for piece in pieces:
+                events += () if self._over else self._events_in(piece)
+        except BackendError as error:
+            self._record_failure(error)
+        return (not events or write(events)) and not self._over
 
     async def _send(self, known: dict[str, Any]) -> UpstreamResponse:
         """Returns a response whose status is a success. `known` has the concessions that each model needs."""

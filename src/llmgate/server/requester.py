@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager
 from time import monotonic
 from typing import Any
@@ -65,7 +65,7 @@ class HttpRequester(DisconnectWatch, Requester):
         self._send, self._headers, self._route, self._call_id = send, headers, route, call_id
         self._settings, self._memory, self._wrote_at = settings, memory, monotonic()
         # uvicorn shows whether a read or a write would block. One that would not needs no timer and no outbox.
-        self._cycle = getattr(send, "__self__", _Unknown)
+        self._cycle: Any = getattr(send, "__self__", _Unknown)
         self._flow = getattr(self._cycle, "flow", _Unknown)
 
     # What plugins may ask.
@@ -190,15 +190,33 @@ class HttpRequester(DisconnectWatch, Requester):
             else:
                 await self._send(head)
         flow, number = self._flow, self._number
+        pushes = number is None and getattr(self._cycle, "chunked_encoding", False)  # Only uvicorn shows its socket.
         async for events in reply.stream:
             if number is not None:
                 events = list(map(number, events))
             self._last = body = events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
             self._wrote_at, self._opening = monotonic(), self._opening or body
-            if not (flow.write_paused or (self._outbox is not None and self._outbox.busy) or len(body) > PIECE):
+            if flow.write_paused or (self._outbox is not None and self._outbox.busy) or len(body) > PIECE:
+                self._queue(body)
+            else:
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
-            elif (outbox := self._queue(body)).size > self._held_unread + PIECE:
+                if pushes and not flow.write_paused:
+                    transport = self._cycle.transport
+                    self._socket = transport.unbatched() if hasattr(transport, "unbatched") else transport
+                    await reply.push(self._write_chunk)
+            if (outbox := self._outbox) is not None and outbox.size > self._held_unread + PIECE:
                 await self._make_room(outbox)
+
+    def _write_chunk(self, events: Sequence[Event]) -> bool:
+        """Writes to the socket itself, since ASGI's `send` needs a task. Returns whether the client keeps up."""
+        self._last = body = events[0].raw if len(events) == 1 else b"".join([event.raw for event in events])
+        self._wrote_at = monotonic()
+        if (self._outbox is not None and self._outbox.busy) or len(body) > PIECE:
+            self._queue(body)
+            return False
+        if body and not self._socket.is_closing():
+            self._socket.write(b"%x\r\n%b\r\n" % (len(body), body))
+        return not self._flow.write_paused
 
     async def finish(self, reply: Reply) -> bool:
         body, head = reply.body, None

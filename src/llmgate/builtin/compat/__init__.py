@@ -85,7 +85,7 @@ async def _repaired(
             if repair is None:
                 yield reply
             elif reply.stream is not None:
-                yield reply.with_events(_events(reply, repair))
+                yield reply.converted(lambda events: [_event(event, repair) for event in events])
             else:
                 answer = Event(b"", reply.body).json()
                 yield reply.with_json(answer) if answer is not None and repair.repair_answer(answer) else reply
@@ -97,10 +97,9 @@ async def _repaired(
         raise
 
 
-async def _events(reply: Reply, repair: AnswerRepair) -> AsyncIterator[Event]:
-    async for event in reply.events():
-        data = event.json()
-        if data is None or not repair.repair_event(data):
-            yield event
-        else:  # An event's name is its type, which may have changed.
-            yield Event.sse(data, data.get("type", event.name)) if event.name else event.with_data(data)
+def _event(event: Event, repair: AnswerRepair) -> Event:
+    data = event.json()
+    if data is None or not repair.repair_event(data):
+        return event
+    # An event's name is its type, which may have changed.
+    return Event.sse(data, data.get("type", event.name)) if event.name else event.with_data(data)

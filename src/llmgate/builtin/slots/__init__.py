@@ -7,7 +7,6 @@ from time import monotonic
 from typing import Annotated, Any
 
 from msgspec import Meta
-from msgspec.structs import replace
 
 from llmgate import (
     Backend,
@@ -16,7 +15,6 @@ from llmgate import (
     Candidates,
     Gateway,
     Lease,
-    Prediction,
     Replying,
     Seconds,
     State,
@@ -25,8 +23,6 @@ from llmgate import (
 )
 from llmgate.builtin.slots.admission import Admission, Driver
 from llmgate.builtin.slots.priority import FIELD, note_clients_field, priority_of, with_allowed_field
-from llmgate.builtin.slots.tokens.cost import Outlook
-from llmgate.builtin.slots.tokens.placement import choices
 from llmgate.builtin.slots.waiter import BACKGROUND, Policy, Waiter
 from llmgate.builtin.slots.watch import watching
 
@@ -79,15 +75,11 @@ class Slots:
         """Ranks by predicted cost the backends that are scheduled by tokens. The others keep their places."""
         scheduler, claim = self._driver.scheduler, call.claim
         queues = [scheduler.queues[backend] for backend in backends if backend.token_scheduled]
-        if not queues or not claim.slots or (work := scheduler.runs.work_of(call)) is None:
+        if not queues or not claim.slots or (work := scheduler.runs.work_of(call, priority_of(call))) is None:
             return backends
         scheduler.peers.use(call.gateway.stores.broadcast)
-        waiter = Waiter(call.model, claim, backends, work=work)
-        found = choices(waiter, queues, Outlook(monotonic(), scheduler.policy.longest_hold))
-        best: dict[Backend, Prediction] = {}
-        for choice in sorted(found, key=lambda choice: choice.cost):
-            if choice.queue.backend not in best:
-                best[choice.queue.backend] = replace(choice.option.prediction, waits_for=choice.obstacle)
+        waiter = Waiter(call.model, claim, backends, priority=work.priority, work=work)
+        best = scheduler.forecast(waiter, queues).predictions()
         claim.predictions = {backend.name: prediction for backend, prediction in best.items()}
         ranked = iter(best)
         return backends if claim.keep_order else [next(ranked) if b.token_scheduled else b for b in backends]

@@ -99,8 +99,10 @@ class Admission(Struct, eq=False):
         if self._misrouted:
             await self._backends.refresh()
             waiter.backends = list(self._backends)
+        if forecast := driver.scheduler.forecast_for(waiter.claim):
+            waiter.work = forecast.work
         self._read_routing()
-        driver.scheduler.submit(waiter)
+        driver.scheduler.submit(waiter, forecast.choices if forecast else ())
         try:
             while True:
                 if waiter.queue is None:
@@ -163,13 +165,10 @@ class Admission(Struct, eq=False):
         waiter, claim = self._waiter, self._waiter.claim
         if claim.predictions:
             if waiter.work is None:
-                waiter.work = self._driver.scheduler.runs.work_of(self._call)
-                assert waiter.work is not None
-                waiter.work.priority = waiter.priority
-            left = [backend.name for backend in self._backends if backend.overflow_after is None]
+                waiter.work = self._driver.scheduler.runs.work_of(self._call, waiter.priority)
+            left = [b.name for b in self._backends if b.overflow_after is None and b.name in claim.predictions]
             # The predictions are in the order that we gave, so any other order is a later router's.
-            ours = [name for name in claim.predictions if name in left]
-            waiter.keep_order = claim.keep_order or ours != [name for name in left if name in claim.predictions]
+            waiter.keep_order = claim.keep_order or left != list(filter(set(left).__contains__, claim.predictions))
 
     async def _wait(self) -> None:
         waiter, scheduler, changed = self._waiter, self._driver.scheduler, asyncio.Event()

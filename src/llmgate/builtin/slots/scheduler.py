@@ -3,14 +3,15 @@
 import math
 from collections.abc import Callable, Container, Sequence
 
-from llmgate import Backend, GatewayError, Group, NoBackendError, Retry, State, Usage, without_overflow
+from llmgate import Backend, Claim, GatewayError, Group, NoBackendError, Retry, State, Usage, without_overflow
 from llmgate.builtin.slots.backend_queue import BackendQueue
 from llmgate.builtin.slots.eligibility import eligible_backends
 from llmgate.builtin.slots.fairness import FairOrder, QueueLimits
 from llmgate.builtin.slots.ranks.peers import Peers
 from llmgate.builtin.slots.ranks.runs import Runs
 from llmgate.builtin.slots.tokens.cost import Outlook
-from llmgate.builtin.slots.tokens.placement import OUTPUT_WEIGHT, Choice, Placement, charge_for, cheapest
+from llmgate.builtin.slots.tokens.forecast import Forecast
+from llmgate.builtin.slots.tokens.placement import OUTPUT_WEIGHT, Choice, Placement, charge_for, cheapest, choices
 from llmgate.builtin.slots.waiter import BACKGROUND, RATE, SLOT, Policy, Waiter, WaiterHeap
 
 
@@ -31,6 +32,8 @@ class Scheduler:
         self.runs = Runs()
         self.peers = Peers(self.runs, clock, self.reconsider)
         self.placement = Placement()
+        self._forecast: Forecast | None = None
+        """The latest, until anything that it rests on changes."""
         self._clock = clock
         self._set_timer = set_timer
         self._order = FairOrder()
@@ -42,14 +45,26 @@ class Scheduler:
         self._top_priority = 0.0
         self._waiters = 0
 
-    def submit(self, waiter: Waiter) -> None:
+    def forecast(self, waiter: Waiter, queues: Sequence[BackendQueue]) -> Forecast:
+        """What a waiter would cost on these backends. It takes nothing."""
+        now, work = self._clock(), waiter.work
+        assert work is not None
+        work.previous = self.runs.conversations.previous(work.prompt)
+        found = choices(waiter, queues, Outlook(now, self.policy.longest_hold))
+        self._forecast = Forecast(waiter.claim, work, found, now)
+        return self._forecast
+
+    def forecast_for(self, claim: Claim) -> Forecast | None:
+        return self._forecast if self._forecast and self._forecast.holds_for(claim, self._clock()) else None
+
+    def submit(self, waiter: Waiter, known: Sequence[Choice] = ()) -> None:
         waiter.arrived = waiter.promoted = now = self._clock()
         if waiter.priority > self._top_priority:
             self._top_priority = waiter.priority
         if waiter.work is not None:
             self.runs.arrive(waiter.work, now)
         try:
-            if not self._bind_at_once(waiter, now):
+            if not self._bind_at_once(waiter, now, known):
                 self._enqueue(waiter, now)
         except NoBackendError as error:
             waiter.error = error
@@ -83,6 +98,7 @@ class Scheduler:
 
     def reconsider(self) -> None:
         """What we believe of a server has changed."""
+        self._forecast = None
         if self.waiting:
             self._assign(self._clock())
 
@@ -150,7 +166,7 @@ class Scheduler:
         for backend in [b for b, queue in self.queues.items() if b not in backends and not queue.slots.used]:
             del self.queues[backend]
 
-    def _bind_at_once(self, waiter: Waiter, now: float) -> bool:
+    def _bind_at_once(self, waiter: Waiter, now: float, known: Sequence[Choice]) -> bool:
         if (queue := self._free_for(waiter)) is None:
             return False
         if not waiter.by_tokens(queue.backend):
@@ -160,7 +176,7 @@ class Scheduler:
         queues = [self.queues[backend] for backend in eligible]
         if not self.placement.listed.keys().isdisjoint(queues):
             return False
-        choice = cheapest(waiter, queues, Outlook(now, self.policy.longest_hold))
+        choice = cheapest(waiter, queues, Outlook(now, self.policy.longest_hold), known)
         if not choice.obstacle:
             self._start(waiter, choice, now)
         return not choice.obstacle
@@ -228,7 +244,7 @@ class Scheduler:
             self._fail(waiter, error)
 
     def _bind(self, waiter: Waiter, queue: BackendQueue, now: float) -> None:
-        claim = waiter.claim
+        claim, self._forecast = waiter.claim, None
         most = min(claim.slots, self._spare_for(waiter)) if claim.leave_free and claim.divisible else claim.slots
         queue.take(waiter, most, now)
         if waiter.claim.group is not None:
@@ -238,7 +254,7 @@ class Scheduler:
             waiter.notify()
 
     def _unbind(self, waiter: Waiter, now: float, *, undo: bool, usage: Usage | None = None) -> None:
-        queue = waiter.queue
+        queue, self._forecast = waiter.queue, None
         assert queue is not None
         if (run := waiter.run) is not None:
             waiter.run = None

@@ -1,7 +1,7 @@
 """One translated attempt: the request in the backend's dialect, and its answer in the client's."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 
 from llmgate import Backend, BackendError, Call, CallNext, Failure, GatewayError, ModelRoute, Probe, Reply, Retry
@@ -23,6 +23,7 @@ from llmgate.protocol import ANTHROPIC, OLLAMA, OPENAI, RESPONSES, Event, Json, 
 
 _WRITERS = {OPENAI: ChatWriter, ANTHROPIC: MessagesWriter, RESPONSES: ResponsesWriter, OLLAMA: OllamaWriter}
 _COUNT_SECONDS = 30
+_MALFORMED, _NOT_IN_FORM = (LookupError, TypeError, AttributeError, ValueError), "is not in its API's form"
 
 
 @dataclass(frozen=True)
@@ -52,13 +53,7 @@ class Exchange:
                 writer = (CompactionWriter if hub.compacts else _WRITERS[call.route.dialect])(
                     call, hub, self._prompt_tokens
                 )
-                batches = self._batches(reply, writer)
-                if call.stream:
-                    yield reply.with_stream(batches, writer.content_type)
-                else:
-                    async for _ in batches:
-                        pass
-                    yield reply.with_json(writer.whole())
+                yield await self._translated(reply, writer)
         except BackendError as error:
             error.body = None  # The gateway then spells it, in the client's dialect.
             if error.failure is Failure.OVERFLOW:
@@ -94,26 +89,39 @@ class Exchange:
             return call.with_max_tokens(self.call.max_tokens or self.options.max_tokens)
         return capped(call, self.backend, self.call.max_tokens)
 
-    async def _batches(self, reply: Reply, writer: Writer) -> AsyncIterator[Sequence[Event]]:
+    async def _translated(self, reply: Reply, writer: Writer) -> Reply:
+        call = self.call
         reader = MessagesReader(writer) if self.route is MESSAGES else ChatReader(writer, self._repeated())
-        if (sent := self.call.notes.get("continues")) is None:
+
+        def convert(batch: Sequence[Event]) -> Sequence[Event]:
+            try:
+                for event in batch:
+                    if data := event.json():
+                        reader.read(data)
+            except _MALFORMED:
+                raise malformed(_NOT_IN_FORM) from None
+            return writer.take_events()
+
+        async def end() -> Sequence[Event]:
+            try:
+                if reply.stream is None:
+                    reader.read_whole(reply.json())
+                reader.end()
+            except _MALFORMED:
+                raise malformed(_NOT_IN_FORM) from None
+            await self.memos.save(call, writer)
+            return writer.take_events()
+
+        if (sent := call.notes.get("continues")) is None:
             writer.begin()
         else:
             writer.resume(*sent)
-        if reply.stream is None:
-            with _checking_answer():
-                reader.read_whole(reply.json())
-        else:
-            async for batch in reply.stream:
-                with _checking_answer():
-                    for data in filter(None, map(Event.json, batch)):
-                        reader.read(data)
-                if writer.events:
-                    yield writer.take_events()
-        with _checking_answer():
-            reader.end()
-        await self.memos.save(self.call, writer)
-        yield writer.take_events()
+        translated = (reply.with_events(()) if reply.stream is None else reply).converted(convert, end)
+        if call.stream:
+            return translated.with_headers({"content-type": writer.content_type})
+        async for _ in translated.events():
+            pass
+        return reply.with_json(writer.whole())
 
     def _repeated(self) -> str:
         repeats = self.hub.continues and self.backend.server_kind.repeats_continued_text
@@ -132,11 +140,3 @@ def refused_here(error: GatewayError) -> BackendError:
     refusal = BackendError(Failure.REJECTED, error.message, code=error.code, retry=retry)
     refusal.param, refusal.summary = error.param, error.summary
     return refusal
-
-
-@contextmanager
-def _checking_answer() -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise malformed("is not in its API's form") from None

@@ -25,6 +25,7 @@ _TOO_LONG = "prompt is too long"
 BILLING_BLOCK = "x-anthropic-billing-header:"
 """How the first system block of Claude Code starts. The rest of it differs between conversations."""
 _BILLING_BYTES = f'"{BILLING_BLOCK}'.encode()
+_NO_CONTENT = Raw(b"0")
 _NOT_PROMPT = ("cache_control", "type")
 
 
@@ -102,10 +103,10 @@ class Anthropic(Dialect):
         """From turn to turn, clients move their cache marks, and write a lone block of text as a string."""
         if not (messages := body.objects("messages")):
             return operation.prompt_parts(body)
-        parts = [b"".join(_blocks(Raw(view))) for view in body.views(operation.preamble)]
+        parts = [b"".join(_blocks(Raw(view), billed=True)) for view in body.views(operation.preamble)]
         preamble = len(parts)
         for message in messages[:MOST_MESSAGES]:
-            parts.append(b"".join([message.get("role", b"{}"), *_blocks(message.get("content", Raw(b"0")))]))
+            parts.append(b"".join([message.get("role", b"{}"), *_blocks(message.get("content", _NO_CONTENT))]))
         return parts, preamble
 
     def with_usage(self, answer: Json, usage: Usage) -> Json:
@@ -142,10 +143,11 @@ class Anthropic(Dialect):
         return f"{_TOO_LONG}. {message}"
 
 
-def _blocks(content: Raw) -> list[Raw]:
-    """The values that a model reads."""
+def _blocks(content: Raw, *, billed: bool = False) -> list[Raw]:
+    """The values that a model reads. With `billed`, there may be a billing block among them."""
     blocks = jsontext.objects(content) if memoryview(content)[0] == ord("[") else None
     if blocks is None:
         return [content]
-    blocks = [block for block in blocks if memoryview(block.get("text", b""))[: len(_BILLING_BYTES)] != _BILLING_BYTES]
+    if billed:
+        blocks = [b for b in blocks if memoryview(b.get("text", b""))[: len(_BILLING_BYTES)] != _BILLING_BYTES]
     return [block[name] for block in blocks for name in sorted(block) if name not in _NOT_PROMPT]

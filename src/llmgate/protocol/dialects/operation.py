@@ -88,6 +88,8 @@ class Operation(Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
     def read_max_tokens(self, body: Body) -> int | None:
         """Servers differ in which field wins, so the largest counts. Zero or less means no limit to some."""
+        if self.nested_in is None and not body.spellings(self.max_tokens):
+            return None
         limits = [_limit(value) for held in self._holders(body) for value in self._caps(held).values() or [None]]
         return max(limits) if all(limits) else None
 

@@ -38,6 +38,8 @@ class Connection(asyncio.Protocol):
         self._reusable = False
         self._error: BackendError | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._take: Callable[[list[bytes]], bool] | None = None
+        self._patience = 0.0
         # One timer that looks at a deadline is far cheaper than a timer for each read.
         self._deadline = 0.0
         self._timer: asyncio.TimerHandle | None = None
@@ -74,6 +76,18 @@ class Connection(asyncio.Protocol):
             if self._error is None:
                 self._transport.resume_reading()
         return data
+
+    async def push(self, take: Callable[[list[bytes]], bool], timeout: float) -> None:
+        """Gives the body's pieces to `take` as they come, and wakes no task for them.
+
+        It returns when `take` returns False, or when only `read` can say what comes next: the end, or an error.
+        """
+        if not (self._chunks or self._complete or self._error):
+            self._take, self._patience = take, timeout
+            try:
+                await self._wait(timeout)
+            finally:
+                self._take = None
 
     async def aclose(self, finished: bool = False) -> None:
         self._in_use = False
@@ -165,13 +179,23 @@ class Connection(asyncio.Protocol):
             self._fail(BackendError(Failure.SERVER, "its answer is not valid HTTP"))
         if not self.status and self.received > _MOST_HEADER_BYTES:
             self._fail(BackendError(Failure.SERVER, "its headers are too large"))
-        if (waiter := self._waiter) is not None and not waiter.done():
-            waiter.set_result(None)
-        elif self._chunks:
+        if (waiter := self._waiter) is None or waiter.done():
             self._limit_buffer()
+        elif self._take is None or self._complete:
+            waiter.set_result(None)
+        else:
+            self._deadline = monotonic() + self._patience
+            try:
+                if not self._take(self._chunks):
+                    waiter.set_result(None)
+            except Exception as error:
+                waiter.set_exception(error)
+            self._chunks.clear()
 
     def _limit_buffer(self) -> None:
         """Nobody is waiting for what has come."""
+        if not self._chunks:
+            return
         if not self._in_use:
             self.close()
         elif not self._error and (len(self._chunks) > _MOST_CHUNKS or sum(map(len, self._chunks)) > _HIGH_WATER):

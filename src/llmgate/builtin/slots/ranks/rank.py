@@ -307,5 +307,6 @@ class Rank:
 
 def share_speeds(ranks: list[Rank]) -> None:
     """A rank that has not been measured is taken to be as fast as the best, so that it gets calls."""
-    share([rank.prefill for rank in ranks])
-    share([rank.decode for rank in ranks])
+    if len({(rank.prefill.measured, rank.decode.measured) for rank in ranks}) > 1:
+        share([rank.prefill for rank in ranks])
+        share([rank.decode for rank in ranks])

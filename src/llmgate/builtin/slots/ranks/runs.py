@@ -17,7 +17,7 @@ class Runs:
         self._outputs: LRUCache[tuple[str, str], Ratio] = LRUCache(4096)
         """The usual length of an answer, by caller and model."""
 
-    def work_of(self, call: Call) -> Work | None:
+    def work_of(self, call: Call, priority: float) -> Work | None:
         """None for a call that is no work for a language model, such as making an image."""
         if not (call.generates or call.route.operation.pools):
             return None
@@ -27,7 +27,7 @@ class Runs:
             usual = self._outputs.get((call.caller.name, call.model))
             output = usual.value if usual else _OUTPUT_GUESS
             output = min(output, call.max_tokens or output)
-        return Work(prompt, output, max(call.claim.slots, 1), call.stream, caller=call.caller.name)
+        return Work(prompt, output, max(call.claim.slots, 1), call.stream, priority, call.caller.name)
 
     def arrive(self, work: Work, now: float) -> None:
         work.arrived, work.previous = now, self.conversations.previous(work.prompt)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct
 
+from llmgate import Claim
 from llmgate.builtin.slots.backend_queue import BackendQueue
 from llmgate.builtin.slots.ranks.rank import Rank, share_speeds
 from llmgate.builtin.slots.tokens.cost import Option, Outlook, option
@@ -26,7 +27,6 @@ _RECONSIDER_SECONDS = 0.5
 class Choice(Struct, gc=False):
     queue: BackendQueue
     option: Option
-    cost: float
     obstacle: str
     """Why the call cannot go there now. It is empty if it can."""
 
@@ -156,26 +156,27 @@ class Placement:
         return paused
 
 
-def cheapest(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) -> Choice:
-    """Where a waiter would best go, now or later. The first of equals wins."""
+def cheapest(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook, known: Sequence[Choice] = ()) -> Choice:
+    """Where a waiter would best go, now or later. The first of equals wins. `known` has choices made a moment ago."""
     own = [queue for queue in queues if queue.backend.overflow_after is None]
     if waiter.keep_order:
         own = [queue for queue in own if queue.slots.fits(waiter)][:1] or own
-    found = choices(waiter, own or queues, outlook)
-    best = min(found, key=_cost)
+    usable, cost = own or queues, by_cost(waiter.claim)
+    found = [choice for choice in known if choice.queue in usable] or choices(waiter, usable, outlook)
+    best = min(found, key=cost)
     if best.obstacle and own and outlook.now >= waiter.overflows_at:
         # It would now leave for an overflow backend, so any other that can take it is better.
         spare = choices(waiter, [queue for queue in queues if queue not in own], outlook)
         for some in (found, spare):
             if ready := [choice for choice in some if not choice.obstacle]:
-                return min(ready, key=_cost)
+                return min(ready, key=cost)
     return best
 
 
 def choices(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) -> list[Choice]:
     assert waiter.work is not None
     share_speeds([rank for queue in queues for rank in queue.tokens.ranks])
-    found, savings, background = [], waiter.claim.savings, waiter.priority == BACKGROUND
+    found, background = [], waiter.priority == BACKGROUND
     for queue in queues:
         backend, slot_wait = queue.backend, _slot_wait(waiter, queue)
         for rank in queue.tokens.ranks:
@@ -183,7 +184,7 @@ def choices(waiter: Waiter, queues: Sequence[BackendQueue], outlook: Outlook) ->
             obstacle = SLOT if slot_wait else there.obstacle
             if not obstacle and (rank in outlook.ahead or rank.opens_in(outlook.now, background=background)):
                 obstacle = PREFILL
-            found.append(Choice(queue, there, there.prediction.cost - savings.get(backend.name, 0), obstacle))
+            found.append(Choice(queue, there, obstacle))
     return found
 
 
@@ -198,5 +199,6 @@ def _slot_wait(waiter: Waiter, queue: BackendQueue) -> float:
     return queue.tokens.ranks[0].duration.value / max(queue.slots.used, 1)
 
 
-def _cost(choice: Choice) -> float:
-    return choice.cost
+def by_cost(claim: Claim) -> Callable[[Choice], float]:
+    savings = claim.savings
+    return lambda choice: choice.option.prediction.cost - savings.get(choice.queue.backend.name, 0)

@@ -1,7 +1,8 @@
 """Builds chat messages that any template takes, such that each turn's extend the last's."""
 
-from dataclasses import dataclass, field
 from itertools import groupby
+
+from msgspec import Struct
 
 from llmgate import invalid
 from llmgate.builtin.translate.hub import REASONING, SIGNED
@@ -12,22 +13,20 @@ Content = list[str | Json]
 """Texts, and chat's parts for anything else."""
 
 
-@dataclass
-class _Call:
+class _Call(Struct):
     id: str
     name: str
     arguments: str
     result: Content | None = None
 
 
-@dataclass
-class _Turn:
+class _Turn(Struct):
     role: str
-    content: Content = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    signed: list[Json] = field(default_factory=list)
-    calls: list[_Call] = field(default_factory=list)
-    afterword: Content = field(default_factory=list)
+    content: Content = []
+    reasoning: list[str] = []
+    signed: list[Json] = []
+    calls: list[_Call] = []
+    afterword: Content = []
     """System messages that came after the calls."""
     answered: bool = False
 
@@ -94,7 +93,7 @@ class History:
                 messages.append({"role": "user", "content": _spelled(attached)})
             content, attached = attached + turn.content if turn.role == "user" else turn.content, []
             messages.append(message := {"role": turn.role, "content": _spelled(content)})
-            if turn.role == "assistant":
+            if turn.calls or turn.reasoning:
                 message |= _of_assistant(turn)
                 messages += _results(turn, attached)
         return [*messages, {"role": "user", "content": _spelled(attached)}] if attached else messages
@@ -147,6 +146,8 @@ def _results(turn: _Turn, attached: Content) -> list[Json]:
 
 def _spelled(content: Content) -> str | list[Json]:
     """Text alone is a string, however the client wrote it."""
+    if len(content) == 1 and isinstance(content[0], str):
+        return content[0]
     parts: list[Json] = []
     for is_text, run in groupby(content, key=lambda part: isinstance(part, str)):
         same = list(run)
