@@ -23,6 +23,13 @@ Write = Callable[[Sequence[Event]], bool]
 """Takes a batch of events at once, and returns whether it could take another."""
 
 
+class PushingStream(Struct, eq=False):
+    """A stream of the core's own. Waking a task for each batch costs a chunk 25% more CPU (see docs/benchmarks.md)."""
+
+    async def push(self, write: Write) -> None:
+        """Hands further batches to `write` straight from the backend's socket, for as long as that is possible."""
+
+
 class Reply(Struct, frozen=True, eq=False):
     """An answer: a whole `body`, or a `stream` that can be read once, inside the context that yielded it."""
 
@@ -69,14 +76,6 @@ class Reply(Struct, frozen=True, eq=False):
         """Replaces each batch of a stream by what `convert` returns, and then adds what `end` does."""
         return self if self.stream is None else replace(self, stream=_Converted(self.stream, convert, end))
 
-    async def push(self, write: Write) -> None:
-        """For the core. Hands further batches to `write` straight from the backend's socket, while that is possible.
-
-        Waking a task for each batch instead costs a chunk XX% more CPU (see docs/benchmarks.md).
-        """
-        if push := getattr(self.stream, "push", None):
-            await push(write)
-
     def edited(self, dialect: Dialect, edit: Edit, unit: Unit = "line") -> Reply:
         """Passes each block to `edit`, which may change it or raise. A stream's text comes in whole units."""
         if self.stream is not None:
@@ -94,7 +93,7 @@ class Reply(Struct, frozen=True, eq=False):
         return f"<Reply {self.status} {'stream' if self.stream else f'of {len(self.body)} bytes'}>"
 
 
-class _Converted(Struct, eq=False):
+class _Converted(PushingStream):
     """Not a generator, so that it can push."""
 
     _source: AsyncIterator[Sequence[Event]]
@@ -118,7 +117,8 @@ class _Converted(Struct, eq=False):
 
     async def push(self, write: Write) -> None:
         convert = self._convert
-        await Reply(stream=self._source).push(lambda batch: not (events := convert(batch)) or write(events))
+        if isinstance(self._source, PushingStream):
+            await self._source.push(lambda batch: not (events := convert(batch)) or write(events))
 
 
 async def _batches(events: Iterable[Event] | AsyncIterable[Event]) -> AsyncIterator[Sequence[Event]]:

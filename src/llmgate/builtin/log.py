@@ -20,7 +20,7 @@ _OWN_HANDLER_BATCH_SECONDS = 0.1
 class LineHandler(logging.StreamHandler[TextIO]):
     """The handler that `llmgate serve` uses. It only writes text, so several calls may share one of its records.
 
-    A record for each call costs a request 19% more CPU (see docs/benchmarks.md).
+    A record for each call costs a request 6% more CPU (see docs/benchmarks.md).
     """
 
 

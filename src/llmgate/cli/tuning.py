@@ -10,12 +10,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 
 def tune_process() -> None:
-    # The collector need not keep rescanning what was imported. Without these, a request costs 9% more CPU.
+    # The collector need not keep rescanning what was imported. Without these, a request costs 30% more CPU.
     gc.freeze()
     gc.set_threshold(20_000, 20, 20)
     if sys.platform == "linux":
         # Or glibc hands the pages of each large body back to the kernel, and faults them in again for the next.
-        # That costs a 400 KB request up to 29% more CPU. Both figures are from docs/benchmarks.md.
+        # That costs a 400 KB request up to 40% more CPU. Both figures are from docs/benchmarks.md.
         with contextlib.suppress(ImportError, OSError, AttributeError):
             import ctypes
 

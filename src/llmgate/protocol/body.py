@@ -117,7 +117,10 @@ class JsonBody(Body):
         return body
 
     def _index(self, written: Iterable[tuple[str, Raw]] | None = None) -> dict[str, Raw]:
-        """`written` are its members, if we wrote it. Reading it again costs a translated 400 KB XX% more CPU."""
+        """`written` are its members, if we wrote it.
+
+        Reading it again costs a translated 400 KB request 3 to 6% more CPU (see docs/benchmarks.md).
+        """
         found = jsontext.members(self.raw) if written is None else jsontext.own_members(self.raw, written)
         self._members = found
         self._fields = dict(zip(map(str, found), found.values(), strict=False))

@@ -1,7 +1,7 @@
 """Measures how deep a JSON body nests.
 
-Scanning its brackets would do for every size, but would double the CPU of a 400 KB request. So the text of its
-messages is left out first (12% without that), and the rest is decoded (62% without that). See docs/benchmarks.md.
+Scanning its brackets would do for every size, but costs a 400 KB request 60% more CPU. So the text of its
+messages is left out first (13% without that), and the rest is decoded (31% without that). See docs/benchmarks.md.
 """
 
 import gc

@@ -1,6 +1,6 @@
 """Most chunks of a stream differ from an earlier one only in their text, and need not be parsed again.
 
-Without this, a chunk costs 6% more CPU, or 37% more when its model is renamed (see docs/benchmarks.md).
+Without this, a chunk costs 11% more CPU, or 42% more when its model is renamed (see docs/benchmarks.md).
 """
 
 import re

@@ -5,8 +5,6 @@ from collections.abc import Callable, Sequence
 from time import monotonic, time
 from typing import Any, Self
 
-from msgspec import Struct
-
 from llmgate.backends.backend import Backend
 from llmgate.backends.breaker import CircuitBreaker
 from llmgate.call import Call
@@ -18,7 +16,7 @@ from llmgate.protocol.events import Event, EventTooLargeError, Framer, LineFrame
 from llmgate.protocol.template import TemplateReader
 from llmgate.record import Attempt
 from llmgate.relay import outgoing
-from llmgate.reply import Reply, Write
+from llmgate.reply import PushingStream, Reply, Write
 from llmgate.upstream import failures
 from llmgate.upstream.client import UpstreamClient, decoded, read_whole, too_large
 from llmgate.upstream.transports.base import UpstreamResponse
@@ -34,7 +32,7 @@ _UNSET: Any = None
 _JSON, _SSE = b"application/json", b"text/event-stream"
 
 
-class Relay(Struct, eq=False):
+class Relay(PushingStream):
     """A context manager, and the iterator of a streamed reply's events."""
 
     _forwarded_headers: frozenset[bytes]
@@ -127,7 +125,6 @@ class Relay(Struct, eq=False):
         raise StopAsyncIteration
 
     async def push(self, write: Write) -> None:
-        """See `Reply.push`."""
         backend, reader = self._backend, self._reader
         if reader is None or not isinstance(self._response, Connection) or self._over or self._held:
             return

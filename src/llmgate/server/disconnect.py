@@ -10,7 +10,7 @@ from starlette.types import Receive
 from llmgate.errors import GatewayError
 from llmgate.server.outbox import Outbox
 
-# Only calls older than this get a listener task. One for every call costs 14% more CPU (see docs/benchmarks.md).
+# Only calls older than this get a listener task. One for every call costs 8% more CPU (see docs/benchmarks.md).
 YOUNG_SECONDS = 0.05
 
 

@@ -15,7 +15,7 @@ from llmgate.config.settings import Settings
 from llmgate.errors import GatewayError
 from llmgate.headers import Headers
 from llmgate.protocol.events import Event
-from llmgate.reply import Reply
+from llmgate.reply import PushingStream, Reply
 from llmgate.request import Requester
 from llmgate.routes import ModelRoute
 from llmgate.server import response
@@ -200,10 +200,10 @@ class HttpRequester(DisconnectWatch, Requester):
                 self._queue(body)
             else:
                 await self._send({"type": "http.response.body", "body": body, "more_body": True})
-                if pushes and not flow.write_paused:
+                if pushes and isinstance(reply.stream, PushingStream) and not flow.write_paused:
                     transport = self._cycle.transport
                     self._socket = transport.unbatched() if hasattr(transport, "unbatched") else transport
-                    await reply.push(self._write_chunk)
+                    await reply.stream.push(self._write_chunk)
             if (outbox := self._outbox) is not None and outbox.size > self._held_unread + PIECE:
                 await self._make_room(outbox)
 

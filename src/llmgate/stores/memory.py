@@ -32,7 +32,7 @@ class LocalSlots:
 class LocalHints:
     """Two generations: when the young one is full, the old one goes.
 
-    A `cachetools` cache in its place costs a 400 KB request 6% more CPU (see docs/benchmarks.md).
+    A `cachetools` cache in its place costs a 400 KB request 13% more CPU (see docs/benchmarks.md).
     """
 
     def __init__(self, size: int = 100_000) -> None:

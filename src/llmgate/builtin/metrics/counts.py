@@ -1,6 +1,6 @@
 """Counts each call that ends.
 
-It counts in plain dicts. The client library's locked objects cost a request 6% more CPU (see docs/benchmarks.md).
+It counts in plain dicts, and not in the client library's objects, so that the workers' counts can be added up.
 """
 
 from bisect import bisect_left

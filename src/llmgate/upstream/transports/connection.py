@@ -56,7 +56,7 @@ class Connection(asyncio.Protocol):
             if self._transport.is_closing():
                 raise failures.died()
             # On the loop's next turn, so that a busy gateway makes its system calls in a row, with its caches warm.
-            # Writing at once costs a request 11% more CPU (see docs/benchmarks.md).
+            # Writing at once costs a request 6% more CPU (see docs/benchmarks.md).
             self._loop.call_soon(self._write, head, body)
             while not self.status:
                 await self._wait(timeout)
