@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 COLOURS = {"llmgate": "#3949ab", "nginx": "#43a047", "vllm-router": "#ef6c00"}
 COLOURS |= {"vllm-router, round robin": "#ffb74d", "vllm-router, cache aware": "#ef6c00", "litellm": "#8d8d8d"}
+_FIGURE_COLOURS = [COLOURS[name] for name in ("llmgate", "nginx", "vllm-router", "litellm")]
 Panel = Mapping[str, Mapping[str, float]]
 """Each group's value for each router."""
 
@@ -36,7 +37,7 @@ def draw_ratios(groups: Panel, title: str, path: Path) -> None:
     """One bar for each figure of each group, beside a line at 1."""
     figure = Figure(figsize=(9.2, 3.4), layout="constrained")
     axes = figure.subplots()
-    for offset, (name, colour) in enumerate(zip(next(iter(groups.values())), COLOURS.values(), strict=True)):
+    for offset, (name, colour) in enumerate(zip(next(iter(groups.values())), _FIGURE_COLOURS, strict=True)):
         places = [index + (offset - 1.5) * 0.21 for index in range(len(groups))]
         bars = axes.bar(places, [group[name] for group in groups.values()], 0.2, label=name, color=colour)
         axes.bar_label(bars, fmt="%.2f", fontsize=7)

@@ -103,11 +103,11 @@ async def test_our_own_file_limit_is_our_paths_fault(transport, monkeypatch):
             raise OSError(errno.EMFILE, "Too many open files")
         return real(self, address)
 
-    port, real = free_port(), socket.socket.connect
-    monkeypatch.setattr(socket.socket, "connect", connect)
-    assert (
-        await first_try_through({"url": f"127.0.0.1:{port}", "transport": transport}, State.BACKED_OFF) is Failure.PATH
-    )
+    with socket.create_server(("127.0.0.1", 0)) as held:  # Or the other backend could be given the same port.
+        port, real = held.getsockname()[1], socket.socket.connect
+        monkeypatch.setattr(socket.socket, "connect", connect)
+        first = {"url": f"127.0.0.1:{port}", "transport": transport}
+        assert await first_try_through(first, State.BACKED_OFF) is Failure.PATH
 
 
 async def test_a_proxy_that_is_down_is_our_paths_fault():
