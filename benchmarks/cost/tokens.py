@@ -96,7 +96,7 @@ def main() -> None:
     print("| | Tokens a second | Delay at p99, ms | What ended it |\n|---|---|---|---|")
     for subject in options.subjects:
         bests, failures = zip(*(found[subject] for found in rounds), strict=True)
-        ends = {"the delay" if failed.p99_ms >= MOST_DELAY_MS else "the load's own core" for failed in failures}
+        ends = {"the delay" if failed.p99_ms >= MOST_DELAY_MS else "tokens fell behind" for failed in failures}
         cells = spread([best.tokens_a_second for best in bests]), spread([best.p99_ms for best in bests])
         print(f"| {subject} | {' | '.join(cells)} | {', or '.join(sorted(ends))} |")
 
