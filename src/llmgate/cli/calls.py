@@ -51,8 +51,7 @@ def _report(data: dict[str, Any], asked_id: str | None) -> Iterator[str]:
 
 
 def _row(call: dict[str, Any]) -> list[object]:
-    names = ("id", "status", "caller", "requested_model", "backend", "summary")
-    return [_moment(call), *(call[name] or "-" for name in names)]
+    return [_moment(call), *remote.call_cells(call)]
 
 
 def _in_full(call: dict[str, Any]) -> Iterator[str]:

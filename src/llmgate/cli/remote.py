@@ -45,6 +45,11 @@ def fetch(url: str, path: str, params: Mapping[str, Any] | None = None) -> dict[
     raise ConfigError(f"{origin} answered {reply.status_code} for {path}. {fix}")
 
 
+def call_cells(call: dict[str, Any]) -> list[object]:
+    """A call's row in a list, after its time."""
+    return [call[name] or "-" for name in ("id", "status", "caller", "requested_model", "backend", "summary")]
+
+
 def columns(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), 40) for column in zip(*cells, strict=True)]

@@ -73,8 +73,7 @@ def _waiting(group: dict[str, Any], now: float) -> Sequence[object]:
 
 
 def _call(call: dict[str, Any]) -> Sequence[object]:
-    names = ("id", "status", "caller", "requested_model", "backend", "summary")
-    return _clock(call["started"]), *(call[name] or "-" for name in names)
+    return _clock(call["started"]), *remote.call_cells(call)
 
 
 def _summary(window: dict[str, Any]) -> str:

@@ -168,7 +168,7 @@ class Admission(Struct, eq=False):
                 waiter.work = self._driver.scheduler.runs.work_of(self._call, waiter.priority)
             left = [b.name for b in self._backends if b.overflow_after is None and b.name in claim.predictions]
             # The predictions are in the order that we gave, so any other order is a later router's.
-            waiter.keep_order = claim.keep_order or left != list(filter(set(left).__contains__, claim.predictions))
+            waiter.keep_order = claim.keep_order or left != [name for name in claim.predictions if name in left]
 
     async def _wait(self) -> None:
         waiter, scheduler, changed = self._waiter, self._driver.scheduler, asyncio.Event()
