@@ -14,6 +14,7 @@ import openai
 from llmgate import Gateway
 from llmgate.protocol.events import Framer
 from llmgate.testing import Recorder, Rig, loopback_client, serve
+from llmgate.testing.sockets import stop_listening
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SSE_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
@@ -105,26 +106,37 @@ class Wire:
 
 
 @contextlib.asynccontextmanager
-async def raw_server(handle):
+async def listening(handle):
+    """Yields a loopback port, and runs `handle(reader, writer)` for each connection. None outlives the block."""
     tasks = []
 
     async def connected(reader, writer):
         tasks.append(asyncio.current_task())
         try:
-            await handle(Wire(reader, writer))
+            await handle(reader, writer)
+            writer.close()
+            await writer.wait_closed()
         except (ConnectionError, asyncio.IncompleteReadError, asyncio.CancelledError):
             writer.transport.abort()
         finally:
             writer.close()
 
-    server = await asyncio.start_server(connected, "127.0.0.1", 0)
+    listener = await asyncio.start_server(connected, "127.0.0.1", 0)
     try:
-        yield f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        yield listener.sockets[0].getsockname()[1]
     finally:
-        server.close()
+        await stop_listening(listener)
+        for _ in range(2):  # The turns that the last connection takes to reach `connected`.
+            await asyncio.sleep(0)
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks)
+
+
+@contextlib.asynccontextmanager
+async def raw_server(handle):
+    async with listening(lambda reader, writer: handle(Wire(reader, writer))) as port:
+        yield f"http://127.0.0.1:{port}"
 
 
 def off(*names):

@@ -9,6 +9,7 @@ import pytest
 
 from llmgate import Caller, cli
 from llmgate.testing import Answer, SimulatedServer, chat_body, loopback_client, until
+from tests.support import listening
 
 FIVE = "one two three four five"
 BOB = {"x-api-key": "bob"}
@@ -64,7 +65,7 @@ async def test_a_server_that_crashes_and_returns_loses_no_entry_and_shows_no_pas
 @contextlib.asynccontextmanager
 async def relay(port):
     """Yields its own port, and an event without which no byte passes."""
-    flowing, tasks = asyncio.Event(), []
+    flowing = asyncio.Event()
 
     async def pump(reader, writer):
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
@@ -74,16 +75,12 @@ async def relay(port):
 
     async def connected(reader, writer):
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-        tasks.extend(map(asyncio.create_task, (pump(reader, far_writer), pump(far_reader, writer))))
+        with contextlib.closing(far_writer):
+            await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
 
     flowing.set()
-    async with await asyncio.start_server(connected, "127.0.0.1", 0) as server:
-        try:
-            yield server.sockets[0].getsockname()[1], flowing
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+    async with listening(connected) as own_port:
+        yield own_port, flowing
 
 
 @pytest.mark.slow

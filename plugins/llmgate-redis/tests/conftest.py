@@ -11,6 +11,7 @@ import redis
 from benchmarks.processes import free_port
 from llmgate import Gateway
 from llmgate.testing import Recorder, Rig, SimulatedServer, loopback_client, serve, until
+from tests.support import listening
 
 LONG_TIMEOUT = 20  # Seconds. A loaded machine must not look like an outage.
 
@@ -70,7 +71,6 @@ class Proxy:
         self.drops_messages = False
         self._port = port
         self._writers = []
-        self._tasks = []
 
     def cut(self):
         self.refusing = True
@@ -78,18 +78,13 @@ class Proxy:
             writer.transport.abort()
 
     async def connected(self, reader, writer):
-        self._tasks.append(asyncio.current_task())
         self._writers.append(writer)
         with contextlib.closing(writer), contextlib.suppress(OSError):
             if not self.refusing:
                 replies, commands = await asyncio.open_connection("127.0.0.1", self._port)
                 self._writers.append(commands)
-                await asyncio.gather(self._send(reader, commands), self._reply(replies, writer))
-
-    async def aclose(self):
-        self.cut()
-        self.passing.set()
-        await asyncio.gather(*self._tasks)
+                with contextlib.closing(commands):
+                    await asyncio.gather(self._send(reader, commands), self._reply(replies, writer))
 
     async def _send(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError):
@@ -108,11 +103,9 @@ class Proxy:
 @pytest.fixture
 async def proxy(store):
     proxy = Proxy(store.port)
-    listener = await asyncio.start_server(proxy.connected, "127.0.0.1", 0)
-    proxy.url = f"redis://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
-    yield proxy
-    listener.close()
-    await proxy.aclose()
+    async with listening(proxy.connected) as port:
+        proxy.url = f"redis://127.0.0.1:{port}"
+        yield proxy
 
 
 class Worker(Rig):

@@ -51,7 +51,7 @@ class Served:
         if server is None:
             return
         for listener in server.servers:
-            listener.close()
+            await stop_listening(listener)
         for _ in range(3):  # A connection that was just accepted takes a few turns of the loop to show.
             for connection in list(server.server_state.connections):
                 _reset(connection.transport)
@@ -72,6 +72,16 @@ class Served:
                 _reset(connection.transport)
             while (await receive())["type"] != "http.disconnect":
                 pass
+
+
+async def stop_listening(listener: asyncio.Server) -> None:
+    """A plain `close` makes asyncio abandon, still open, a connection that it accepted in the last turn of the loop."""
+    for each in listener.sockets:
+        listener.get_loop().remove_reader(each.fileno())
+    try:
+        await asyncio.sleep(0)
+    finally:
+        listener.close()
 
 
 def _reset(transport: asyncio.Transport) -> None:
