@@ -5,7 +5,10 @@ import json
 import logging
 import sys
 
+import pytest
+
 from llmgate import Backend, Gateway
+from llmgate.builtin.slots.ranks import conversations, rank
 from llmgate.stores.memory import LocalHints
 
 
@@ -26,9 +29,10 @@ class Canned:
         pass
 
 
-async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(caplog):
+@pytest.mark.parametrize("kind", ["llama.cpp", pytest.param("vllm", marks=pytest.mark.slow)])
+async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(kind, caplog, monkeypatch):
     caplog.set_level(logging.ERROR, "llmgate")
-    backends = [Backend(transport=Canned(), models=["sim"], slots=4) for _ in range(2)]
+    backends = [Backend(transport=Canned(), models=["sim"], slots=4, kind=kind) for _ in range(2)]
     numbers, statuses = itertools.count(), set()
 
     async def call(number):
@@ -57,10 +61,13 @@ async def test_memory_levels_off_over_unique_prompts_failures_and_hang_ups(caplo
         return sys.getallocatedblocks(), len(asyncio.all_tasks())
 
     plugins = [{"use": "failover", "pause": 0}, {"use": "log", "batch_seconds": 0}]
-    # Both of these bounded tables are full within the first round.
+    # Each of these bounded tables is full within the first round.
+    monkeypatch.setattr(conversations, "MOST_TURNS", 2000)
+    monkeypatch.setattr(rank, "KV_TOKENS_GUESS", 5000)
     gateway = Gateway(backends, [*plugins, {"use": "calls", "most_bytes": 1 << 20}], open=True)
     gateway.stores.hints = LocalHints(2000)
     async with gateway.lifespan():
+        assert [backend.token_scheduled for backend in backends] == [kind == "vllm"] * 2
         (early, early_tasks), (late, late_tasks) = await blocks_after(10_000), await blocks_after(50_000)
     assert statuses == {200, 404, 500, None}
     # A leak of one object a call would be 40,000.

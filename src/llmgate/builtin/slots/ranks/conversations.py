@@ -9,6 +9,8 @@ from llmgate import Prefixes
 
 HORIZON = 60.0
 """A conversation that is away for longer than this many seconds counts as gone."""
+MOST_TURNS = 50_000
+"""So does one that this many later calls have followed, or memory would grow with the rate of calls."""
 
 _LAST_KEYS = 3  # A client may rewrite the end of a prompt for the next turn.
 _STREAKS = 3
@@ -16,10 +18,10 @@ _SAMPLES = 400
 _SAMPLES_BETWEEN_UPDATES = 20
 
 
-class Turn(Struct, eq=False):
+class Turn(Struct, eq=False, gc=False):
     """A call that has ended."""
 
-    keys: list[int]
+    keys: tuple[int, ...]
     ended: float
     kept_until: float
     priority: float
@@ -53,7 +55,7 @@ class Conversations:
     def end(self, prompt: Prefixes, previous: Turn | None, priority: float, now: float) -> Turn:
         self._forget(now - HORIZON)
         streak = 0 if previous is None else min(previous.streak + 1, _STREAKS - 1)
-        keys = prompt.keys[max(prompt.preamble, len(prompt.keys) - _LAST_KEYS) :]
+        keys = tuple(prompt.keys[max(prompt.preamble, len(prompt.keys) - _LAST_KEYS) :])
         turn = Turn(keys, now, now + self._keep[streak], priority, streak, prompt.size)
         if keys:
             self._recent.append(turn)
@@ -62,7 +64,7 @@ class Conversations:
 
     def _forget(self, before: float) -> None:
         """Only now is a turn learned from. Sooner, the quick returns would be all that was known."""
-        while self._recent and self._recent[0].ended < before:
+        while self._recent and (self._recent[0].ended < before or len(self._recent) >= MOST_TURNS):
             turn = self._recent.popleft()
             for key in turn.keys:
                 if self._by_key.get(key) is turn:
