@@ -9,6 +9,7 @@ from llmgate.call import Call, Caller, CallNext, Client, Replying
 from llmgate.claim import Claim, Group, Lease, Prediction, Prefixes
 from llmgate.concurrency import Once, backoff, fan_out
 from llmgate.config.file import read_toml
+from llmgate.config.globs import matches, matching
 from llmgate.config.settings import Count, Limits, Seconds, Team
 from llmgate.config.validation import checked
 from llmgate.errors import BackendError, ConfigError, Failure, GatewayError, NoBackendError, Retry, invalid, printable
@@ -36,5 +37,5 @@ __all__ = [
     "Message", "ModelRoute", "NoBackendError", "Once", "Pool", "Prediction", "Prefixes", "Probe", "Quota", "RateStore",
     "Record", "Reply", "Replying", "Retry", "Seconds", "ServerKind", "SlotStore", "Stage", "State", "Team", "Transport",
     "UpstreamRequest", "UpstreamResponse", "Usage", "Wait", "__version__", "backoff", "checked", "fan_out", "hookimpl",
-    "invalid", "printable", "read_json", "read_toml", "without_overflow",
+    "invalid", "matches", "matching", "printable", "read_json", "read_toml", "without_overflow",
 ]  # fmt: skip

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from decimal import Decimal
-from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, TypeAlias
 from urllib.parse import parse_qsl, urlencode
 
@@ -13,6 +12,7 @@ from msgspec import UNSET, Struct, field
 from msgspec.structs import force_setattr, replace
 
 from llmgate.claim import Claim, Lease
+from llmgate.config.globs import matches
 from llmgate.config.settings import Team
 from llmgate.headers import NO_HEADERS, Headers
 from llmgate.protocol import jsontext
@@ -78,7 +78,7 @@ class Caller(Struct, frozen=True):
 
 
 def _allows(globs: Sequence[str] | None, model: str) -> bool:
-    return globs is None or any(model == glob or fnmatchcase(model, glob) for glob in globs)
+    return globs is None or any(matches(glob, model) for glob in globs)
 
 
 ANONYMOUS = Caller("anonymous")

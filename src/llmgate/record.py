@@ -109,6 +109,11 @@ class Record(Struct):
     team: str | None = None
 
     @property
+    def only_postponed(self) -> bool:
+        """A task that must wait comes again many times, and such a try is no call to show or to count."""
+        return self.postponed and not self.attempts
+
+    @property
     def waited(self) -> float:
         longest = self._longest_wait()
         return longest.waited if longest else 0.0

@@ -3,12 +3,11 @@
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
 from functools import partial
 
 from msgspec import Struct, to_builtins
 
-from llmgate import Call, CallNext, Reply, Replying, Seconds, Stage, checked, hookimpl
+from llmgate import Call, CallNext, Reply, Replying, Seconds, Stage, checked, hookimpl, matches
 from llmgate.protocol import Beats, Event
 
 _PAD = Beats(b" ")
@@ -62,7 +61,7 @@ class Heartbeat:
 
     def _settings(self, call: Call) -> _Settings:
         for pattern, settings in self._by_pattern.items():
-            if fnmatchcase(call.requested_model, pattern) or fnmatchcase(call.model, pattern):
+            if matches(pattern, call.requested_model, call.model):
                 return settings
         return self._usual
 

@@ -1,12 +1,11 @@
 """Sets and removes a request's settings, for a model, an alias or a backend."""
 
 from collections.abc import Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from msgspec import UNSET, Struct
 
-from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Replying, Stage, checked, hookimpl
+from llmgate import Backend, Call, CallNext, ConfigError, Gateway, Replying, Stage, checked, hookimpl, matches, matching
 from llmgate.protocol import Json
 
 _CAP = "max_tokens"
@@ -65,7 +64,7 @@ class Params:
     @hookimpl
     def attempt(self, call: Call, backend: Backend, call_next: CallNext) -> Replying:
         done: _Applied | None = call.notes.get("params")
-        rules, cap = _matching(self._backends, [backend.name]), call.max_tokens if call.metered else None
+        rules, cap = list(matching(self._backends, backend.name)), call.max_tokens if call.metered else None
         if done and done.models != (call.requested_model, call.model):  # A fallback has settings of its own.
             call = _applied(call.with_fields(**done.before).with_notes(chat_fields={}), self._for_model(call))
         call = _applied(call, rules)
@@ -74,19 +73,11 @@ class Params:
     @hookimpl
     def check(self, gateway: Gateway) -> list[str]:
         names = [backend.name for backend in gateway.pool]
-        unused = [glob for glob in self._backends if names and not any(fnmatchcase(name, glob) for name in names)]
+        unused = [glob for glob in self._backends if names and not matches(glob, *names)]
         return [f"no backend is named {glob!r}, unless a plugin adds one." for glob in unused]
 
     def _for_model(self, call: Call) -> list[Rule]:
-        return _matching(self._models, [call.requested_model, *call.gateway.pool.names(call.model)])
-
-
-def _matching(rules: Mapping[str, Rule], names: list[str]) -> list[Rule]:
-    """The most specific first: a whole name, then the globs in their order."""
-    whole = [rules[name] for name in dict.fromkeys(names) if name in rules]
-    return whole + [
-        rule for glob, rule in rules.items() if glob not in names and any(fnmatchcase(n, glob) for n in names)
-    ]
+        return list(matching(self._models, call.requested_model, *call.gateway.pool.names(call.model)))
 
 
 def _applied(call: Call, rules: list[Rule]) -> Call:

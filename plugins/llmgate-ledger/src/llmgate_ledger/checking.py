@@ -1,9 +1,8 @@
 """The warnings of `llmgate check`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
-from llmgate import Caller, Gateway, Pool
-from llmgate_ledger.names import unmatched
+from llmgate import Caller, Gateway, Pool, matches
 from llmgate_ledger.pricing import Policies, Pricing
 from llmgate_ledger.rates import UNITS
 
@@ -11,8 +10,8 @@ from llmgate_ledger.rates import UNITS
 def warnings(gateway: Gateway, callers: Sequence[Caller], pricing: Pricing, policies: Policies) -> Iterator[str]:
     if callers and gateway.lists_every_caller:
         names, teams = {caller.name for caller in callers}, {caller.team for caller in callers if caller.team}
-        yield from (f"no key is named {name!r}." for name in unmatched(policies.callers, names))
-        yield from (f"no key is in the team {name!r}." for name in unmatched(policies.teams, teams))
+        yield from (f"no key is named {name!r}." for name in _unmatched(policies.callers, names))
+        yield from (f"no key is in the team {name!r}." for name in _unmatched(policies.teams, teams))
     limits = policies.limit_anyone or any(caller.monthly_budget is not None for caller in callers)
     effect = "callers with a balance or a budget cannot use it" if limits else "it is free"
     pool = gateway.pool
@@ -23,11 +22,11 @@ def warnings(gateway: Gateway, callers: Sequence[Caller], pricing: Pricing, poli
         else:
             yield from (f"the model {model!r} has no price on {name!r}, so {effect} there." for name in unpriced)
     if pool:
-        yield from (f"no backend is named {name!r}." for name in unmatched(pricing.backends, {b.name for b in pool}))
+        yield from (f"no backend is named {name!r}." for name in _unmatched(pricing.backends, {b.name for b in pool}))
     if pool and all(backend.models_known for backend in pool):
         models = {name for model in pool.models() for name in pool.names(model)}
         priced = dict.fromkeys(glob for table in (pricing.models, *pricing.backends.values()) for glob in table)
-        for name in unmatched(priced, models):
+        for name in _unmatched(priced, models):
             yield f"the price for {name!r} fits no model. Prices go by the pool's names."
     if limits and not gateway.providers("authenticate"):
         yield "no plugin authenticates, so all callers share the account 'anonymous'."
@@ -35,3 +34,7 @@ def warnings(gateway: Gateway, callers: Sequence[Caller], pricing: Pricing, poli
 
 def _has_price(pricing: Pricing, pool: Pool, model: str, backend: str) -> bool:
     return any(pricing.rate(*pool.names(model), backend=backend, unit=unit) for unit in UNITS)
+
+
+def _unmatched(globs: Iterable[str], names: Collection[str]) -> list[str]:
+    return [glob for glob in globs if not matches(glob, *names)]

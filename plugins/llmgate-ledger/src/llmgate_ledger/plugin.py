@@ -122,7 +122,7 @@ class Ledger:
             return
         # A task that was told to wait will come again. It needs an entry only for what it did, or to free its funds.
         reservation: Reservation | None = call.shared.get(_RESERVATION)
-        if not record.postponed or record.attempts or (reservation and reservation.may_hold_funds):
+        if not record.only_postponed or (reservation and reservation.may_hold_funds):
             self._running_service().add_entry(self._entry(call, record.outcome))
 
     @hookimpl

@@ -5,10 +5,10 @@ from itertools import chain
 
 from msgspec import Struct
 
-from llmgate import Backend, Caller, Pool
+from llmgate import Backend, Caller, Pool, matching
 from llmgate_ledger import money
 from llmgate_ledger.money import Amount
-from llmgate_ledger.names import matching, storable
+from llmgate_ledger.names import storable
 from llmgate_ledger.rates import Price, Rate, Unit, highest, rates_of
 
 

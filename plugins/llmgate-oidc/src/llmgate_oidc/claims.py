@@ -3,13 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 from msgspec.structs import asdict
 
-from llmgate import Caller, GatewayError
+from llmgate import Caller, GatewayError, matches
 
 Text = Annotated[str, Meta(min_length=1)]
 Conditions = dict[Text, Text | bool | Annotated[list[Text], Meta(min_length=1)]]
@@ -95,7 +94,7 @@ def _find(within: object, path: str) -> object:
 
 def _fits(claims: Mapping[str, Any], conditions: Conditions) -> bool:
     return all(
-        any(value == glob or fnmatchcase(value, glob) for value in values(claims, claim) for glob in _globs(wanted))
+        any(matches(glob, value) for value in values(claims, claim) for glob in _globs(wanted))
         for claim, wanted in conditions.items()
     )
 

@@ -42,7 +42,7 @@ class Calls:
 
     @hookimpl
     def observe(self, record: Record, call: Call) -> None:
-        if not record.postponed or record.attempts:  # A task that must wait comes again, many times.
+        if not record.only_postponed:
             call.gateway.stores.history.add(self._ended, self._group(record, call), entries.ended(call))
         if _SHARED in call.shared:
             call.gateway.stores.history.add(self._running, "", entries.ended(call))

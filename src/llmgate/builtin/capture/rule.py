@@ -1,14 +1,12 @@
 """Which calls are captured, and until when."""
 
 import time
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Annotated, Any, Self
 
 import msgspec
 from msgspec import Meta, Struct
 
-from llmgate import Call, invalid
+from llmgate import Call, invalid, matches
 
 Globs = Annotated[list[Annotated[str, Meta(min_length=1, max_length=200)]], Meta(max_length=100)]
 
@@ -53,5 +51,5 @@ class Rule(Struct, frozen=True):
         return {"active": self.active} | msgspec.structs.asdict(self if self.active else Rule())
 
 
-def _covers(globs: list[str], names: Iterable[str]) -> bool:
-    return not globs or any(name == glob or fnmatchcase(name, glob) for name in names for glob in globs)
+def _covers(globs: list[str], names: list[str]) -> bool:
+    return not globs or any(matches(glob, *names) for glob in globs)

@@ -4,7 +4,6 @@ import asyncio
 import json
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
 
 from llmgate import (
     Backend,
@@ -20,6 +19,7 @@ from llmgate import (
     checked,
     hookimpl,
     invalid,
+    matches,
 )
 from llmgate.builtin.followups import references
 from llmgate.builtin.followups.references import Reference
@@ -124,7 +124,7 @@ class Followups:
         raise GatewayError(404, message, code="object_not_found", param=None if field == _URL else field)
 
     def _sharer(self, call: Call, name: str) -> Backend | None:
-        holders = (backend for glob, backend in self._shared.items() if fnmatchcase(name, glob))
+        holders = (backend for glob, backend in self._shared.items() if matches(glob, name))
         return call.gateway.pool.get(next(holders, ""))
 
     async def _may_see(self, call: Call, name: str) -> bool:

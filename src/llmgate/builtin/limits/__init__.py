@@ -26,8 +26,10 @@ from llmgate import (
     Stage,
     checked,
     hookimpl,
+    matches,
+    matching,
 )
-from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, TeamCaps, covers, entry_for, merged
+from llmgate.builtin.limits.caps import SECONDS, CallerCaps, Cap, Caps, TeamCaps, covers, merged
 from llmgate.builtin.limits.replies import allowance, quota_headers, refusal
 
 _NEVER_REACHED = 10**14
@@ -138,7 +140,7 @@ class RateLimits:
             f"no {what} is named {glob!r}."
             for what, entries in (("key", self._callers), ("key's team", self._teams))
             for glob in entries
-            if known and not any(entry_for(name, {glob: True}) for name in names[what])
+            if known and not matches(glob, *names[what])
         ]
 
     def _caps(self, call: Call) -> dict[Quota, Cap]:
@@ -153,13 +155,13 @@ class RateLimits:
 
     def _own(self, caller: Caller) -> list[Cap]:
         """What the authenticator gives replaces a default. If the caller is listed here too, the tighter holds."""
-        own = entry_for(caller.name, self._callers) or CallerCaps()
+        own = next(matching(self._callers, caller.name), None) or CallerCaps()
         given = Caps(**{name: min(limit, getattr(own, name) or limit) for name, limit in caller.limits.items()})
         usual = () if own.unlimited else ({None: self._usual}, self._models)
         return merged(*usual, {None: own}, own.models, {None: given})
 
     def _team(self, caller: Caller) -> list[Cap]:
-        team = None if caller.team is None else entry_for(caller.team, self._teams)
+        team = None if caller.team is None else next(matching(self._teams, caller.team), None)
         return [replace(cap, team=caller.team) for cap in merged({None: team}, team.models)] if team else []
 
     def _quota(self, caller: Caller, cap: Cap) -> Quota:

@@ -1,14 +1,11 @@
 """What the operator may cap, and which calls a cap covers."""
 
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
-from typing import TypeVar
 
 from msgspec import Struct, structs
 
-from llmgate import Count, Pool
+from llmgate import Count, Pool, matches
 
-T = TypeVar("T")
 SECONDS = {"calls_at_once": None, "calls_per_minute": 60, "tokens_per_minute": 60, "tokens_per_day": 86400}
 
 
@@ -54,12 +51,7 @@ def merged(*layers: Mapping[None, Caps] | Mapping[str, Caps]) -> list[Cap]:
     return [Cap(option, pattern, limit) for (option, pattern), limit in limits.items()]
 
 
-def entry_for(name: str, entries: Mapping[str, T]) -> T | None:
-    """A name's own entry, or else that of the first glob that matches it."""
-    return entries.get(name) or next((entry for glob, entry in entries.items() if fnmatchcase(name, glob)), None)
-
-
 def covers(pattern: str, model: str, pool: Pool, backend: str | None = None) -> bool:
     """Whether the glob matches any name of a model, or with no model, any that the backend (or the pool) has."""
     models = [model] if model else [name for b in pool if backend in (None, b.name) for name in b.models]
-    return any(name == pattern or fnmatchcase(name, pattern) for model in models for name in pool.names(model))
+    return any(matches(pattern, *pool.names(model)) for model in models)

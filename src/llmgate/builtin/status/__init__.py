@@ -28,7 +28,7 @@ class Status:
 
     @hookimpl
     def observe(self, record: Record) -> None:
-        if not record.postponed or record.attempts:  # A task that must wait has not failed, and comes again.
+        if not record.only_postponed:
             self._history.add(record)
 
     @hookimpl

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Literal
 
 from cachetools import TTLCache
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest as digest
 
-from llmgate import Backend, BackendError, Call, Failure, ModelRoute
+from llmgate import Backend, BackendError, Call, Failure, ModelRoute, matches
 from llmgate.builtin.translate.features import features
 from llmgate.builtin.translate.sending import BLAMES_CAP
 from llmgate.protocol import ANTHROPIC, OPENAI, RESPONSES
@@ -98,7 +97,7 @@ class Ways:
             self._conversations[backend.key, key] = True
 
     def _mode_of(self, backend: Backend) -> Mode:
-        return next((mode for glob, mode in self._backends.items() if fnmatchcase(backend.name, glob)), self._mode)
+        return next((mode for glob, mode in self._backends.items() if matches(glob, backend.name)), self._mode)
 
 
 def has_other_routes(call: Call) -> bool:

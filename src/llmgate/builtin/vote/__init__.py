@@ -4,7 +4,6 @@ import pkgutil
 import re
 from collections.abc import AsyncIterator, Callable, Hashable, Mapping
 from contextlib import asynccontextmanager
-from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from llmgate import (
@@ -20,6 +19,7 @@ from llmgate import (
     checked,
     hookimpl,
     invalid,
+    matches,
 )
 from llmgate.builtin.vote.ballots import Ballot, Poll
 from llmgate.builtin.vote.compare import frozen, is_empty, meaning
@@ -82,7 +82,7 @@ class Vote:
         by_default = asked is None
         if asked is None and call.generates:
             names = _names(call) if self._models else ()
-            defaults = (size for glob, size in self._models.items() if any(fnmatchcase(name, glob) for name in names))
+            defaults = (size for glob, size in self._models.items() if matches(glob, *names))
             asked = next(defaults, _REQUEST_SIZE if call.requested_route is _REQUEST_CHAT else 1)
         if asked is None:
             return 1
