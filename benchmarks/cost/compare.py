@@ -34,11 +34,12 @@ def main() -> None:
     parser.add_argument("others", nargs="+", type=Path, help="checkouts to compare with it")
     parser.add_argument("--loads", nargs="+", choices=LOADS, default=list(LOADS))
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--backends", type=int, default=2)
     options = parser.parse_args()
     take_the_other_core()
 
     print("| Checkout | Load | CPU µs, base | CPU µs | Ratio in each round |\n|---|---|---|---|---|")
-    with backends(2) as urls, ThreadPoolExecutor(2) as threads:
+    with backends(options.backends) as urls, ThreadPoolExecutor(2) as threads:
         for other in options.others:
             for load in options.loads:
                 gateways = (started("llmgate", urls, source=each.resolve() / "src") for each in (options.base, other))

@@ -1,7 +1,7 @@
 """A transport that holds small writes until the event loop's next turn.
 
 A reply's head and body then share a packet, and a busy gateway makes its system calls in a row. Between them, each
-would push the interpreter's code out of the processor's caches. Without this, a request costs 4 to 7% more CPU
+would push the interpreter's code out of the processor's caches. Without this, a request costs 7% more CPU
 (see docs/benchmarks.md).
 """
 

@@ -1,6 +1,6 @@
 """The costs that `route` predicts for a dispatch. `admit` usually follows at once, and can then use them too.
 
-Predicting them twice costs a request 5% more CPU (see docs/benchmarks.md).
+Predicting them twice costs a request 15% more CPU on ten backends (see docs/benchmarks.md).
 """
 
 from msgspec import Struct
