@@ -31,3 +31,18 @@ async def test_a_listener_ends_a_connection_however_far_it_has_been_accepted(tur
                 await asyncio.sleep(0)
         with contextlib.suppress(ConnectionResetError):
             assert client.recv(1) == b""
+
+
+async def test_a_killed_server_keeps_its_port_until_its_block_ends():
+    async with serve(SimulatedServer(), lifespan="off") as served:
+        address = ("127.0.0.1", served.port)
+        for _ in range(2):
+            await served.kill()
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address)
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(address)
+            await served.start()
+        await served.kill()
+    with socket.socket() as other:
+        other.bind(address)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import socket
 import struct
+import sys
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -20,6 +21,7 @@ class Served:
         self._app = app
         self._options: Json = {"host": "127.0.0.1", "port": 0, "lifespan": "auto", "timeout_keep_alive": 5} | options
         self._server: uvicorn.Server | None = None
+        self._reserved = contextlib.ExitStack()
 
     @property
     def port(self) -> int:
@@ -42,6 +44,7 @@ class Served:
         self._server = server = uvicorn.Server(config)
         server.lifespan = config.lifespan_class(config)
         await server.startup()
+        self._reserved.close()
         if not config.uds:
             self._options["port"] = server.servers[0].sockets[0].getsockname()[1]
 
@@ -51,7 +54,10 @@ class Served:
         if server is None:
             return
         for listener in server.servers:
+            bound = [(each.family, each.getsockname()) for each in listener.sockets]
             await stop_listening(listener)
+            for family, address in bound:
+                self._reserve(family, address)
         for _ in range(3):  # A connection that was just accepted takes a few turns of the loop to show.
             for connection in list(server.server_state.connections):
                 _reset(connection.transport)
@@ -61,6 +67,13 @@ class Served:
             for task in stuck:
                 task.cancel()
         await server.lifespan.shutdown()
+
+    def _reserve(self, family: socket.AddressFamily, address: Any) -> None:
+        """Or the port could be given to another socket, which would then get this server's calls."""
+        if sys.platform == "linux" and family != socket.AF_UNIX:  # Elsewhere a bound port may not refuse at once.
+            holder = self._reserved.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
 
     async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -97,7 +110,8 @@ async def serve(app: ASGIApp, **uvicorn_options: Any) -> AsyncIterator[Served]:
     try:
         yield served
     finally:
-        await served.kill()
+        with served._reserved:
+            await served.kill()
 
 
 async def until(condition: Callable[[], object], timeout: float = 10) -> None:
