@@ -167,8 +167,9 @@ class Admission(Struct, eq=False):
             if waiter.work is None:
                 waiter.work = self._driver.scheduler.runs.work_of(self._call, waiter.priority)
             left = [b.name for b in self._backends if b.overflow_after is None and b.name in claim.predictions]
+            kept = set(left)
             # The predictions are in the order that we gave, so any other order is a later router's.
-            waiter.keep_order = claim.keep_order or left != [name for name in claim.predictions if name in left]
+            waiter.keep_order = claim.keep_order or left != [name for name in claim.predictions if name in kept]
 
     async def _wait(self) -> None:
         waiter, scheduler, changed = self._waiter, self._driver.scheduler, asyncio.Event()
